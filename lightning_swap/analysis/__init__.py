@@ -1,0 +1,1 @@
+"""Parameter counts, memory estimates and the search for settings. Needs torch alone."""

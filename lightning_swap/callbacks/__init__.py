@@ -1,0 +1,1 @@
+"""Lightning callbacks that log and print what the analysis finds."""

@@ -1,0 +1,1 @@
+"""The swap engine. Needs torch alone."""

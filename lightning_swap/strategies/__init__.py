@@ -1,0 +1,1 @@
+"""Lightning strategies and their checkpoint I/O."""

@@ -1,0 +1,103 @@
+"""Runs test functions in processes of their own, forked from a server that has the slow imports done."""
+
+import io
+import multiprocessing
+import os
+import socket
+import sys
+import time
+import traceback
+
+import torch
+
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(["torch", "torch._dynamo", "lightning", "lightning_swap", "pytest"])
+
+
+class ProcessFailed(Exception):
+    """Carries the traceback of a function that failed in another process."""
+
+
+def run_in_process(function, *args, timeout=300, **kwargs):
+    """Returns `function(*args, **kwargs)`, run in a new process. The function must be importable."""
+    return _results(_run(function, args, kwargs, [{}], timeout))[0]
+
+
+def run_on_ranks(world_size, function, *args, timeout=300, **kwargs):
+    """Returns each rank's result. The ranks meet on loopback, as if an outside launcher had started them."""
+    return _results(outcomes_on_ranks(world_size, function, *args, timeout=timeout, **kwargs))
+
+
+def outcomes_on_ranks(world_size, function, *args, timeout=300, **kwargs):
+    """Like `run_on_ranks`, but a rank that fails gives a `ProcessFailed` in place of its result."""
+    meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(world_size)}
+    ranks = [{**meeting, "RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(world_size)]
+    return _run(function, args, kwargs, ranks, timeout)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def _results(outcomes):
+    failures = [str(outcome) for outcome in outcomes if isinstance(outcome, ProcessFailed)]
+    if failures:
+        raise ProcessFailed("\n".join(failures))
+    return outcomes
+
+
+def _run(function, args, kwargs, environments, timeout):
+    started = []
+    for environment in environments:
+        receiver, sender = CONTEXT.Pipe(duplex=False)
+        call = (function, _dumps((args, kwargs)), {**os.environ, **environment}, os.getcwd(), sender)
+        process = CONTEXT.Process(target=_child, args=call)
+        process.start()
+        sender.close()
+        started.append((process, receiver))
+    deadline = time.monotonic() + timeout
+    try:
+        return [_receive(process, receiver, deadline) for process, receiver in started]
+    finally:
+        for process, _ in started:
+            process.kill()
+            process.join()
+
+
+def _receive(process, receiver, deadline):
+    if not receiver.poll(max(0, deadline - time.monotonic())):
+        raise TimeoutError(f"process {process.pid} hangs")
+    try:
+        return _loads(receiver.recv_bytes())
+    except EOFError:
+        process.join()
+        return ProcessFailed(f"the process died with exit code {process.exitcode}")
+
+
+def _child(function, arguments, environment, folder, sender):
+    os.environ.clear()
+    os.environ.update(environment)
+    os.chdir(folder)
+    torch.set_num_threads(1)
+    try:
+        args, kwargs = _loads(arguments)
+        outcome = _dumps(function(*args, **kwargs))
+    except BaseException:
+        outcome = _dumps(ProcessFailed(traceback.format_exc()))
+    sys.stdout.flush()
+    sys.stderr.flush()
+    sender.send_bytes(outcome)
+    os._exit(0)
+
+
+def _dumps(value):
+    # By value: multiprocessing would share tensors through a process that is about to end.
+    buffer = io.BytesIO()
+    torch.save(value, buffer)
+    return buffer.getvalue()
+
+
+def _loads(data):
+    return torch.load(io.BytesIO(data), weights_only=False, map_location="cpu")
