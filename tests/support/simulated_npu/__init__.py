@@ -1,0 +1,44 @@
+"""A simulated Ascend device, `npu`, in pure Python.
+
+Its tensors are ordinary tensors whose storage carries the label `npu` and points at host memory. Work runs at once, on
+the CPU's kernels, while vector clocks track what a real device could still have in flight. Two accesses to the same
+bytes that nothing orders are reported as a race, whatever the timing of this run was.
+
+    def test_something():
+        simulated_npu.run(check_something)  # calls check_something(device) in a new process
+
+Installing cannot be undone, so it needs a process of its own. The simulator says nothing about speed. Unlike a real
+device, `.to("npu")` always means index 0, and `torch.accelerator`, `torch.Generator("npu")` and DDP's
+`find_unused_parameters` do not work.
+"""
+
+from tests.support import processes
+
+from . import autocast, collectives, copies, host_access, kernels, module, storages, threads
+from .device import DEVICE
+
+
+def install():
+    """Adds the device to this process, before any backward pass. Returns its `SimulatedDevice`."""
+    if not DEVICE.installed:
+        DEVICE.installed = True
+        for part in (module, threads, kernels, copies, storages, autocast, host_access, collectives):
+            part.install()
+    return DEVICE
+
+
+def run(function, *args, **kwargs):
+    """Returns `function(device, *args, **kwargs)`, run in a new process. Fails if there was a race."""
+    return processes.run_in_process(_call_without_races, function, *args, **kwargs)
+
+
+def run_on_ranks(world_size, function, *args, **kwargs):
+    """Like `run`, on each of several ranks. Returns each rank's result."""
+    return processes.run_on_ranks(world_size, _call_without_races, function, *args, **kwargs)
+
+
+def _call_without_races(function, *args, **kwargs):
+    device = install()
+    result = function(device, *args, **kwargs)
+    assert not device.races, f"{len(device.races)} races:\n" + "\n".join(device.races[:10])
+    return result
