@@ -208,7 +208,7 @@ def communicate(device):
         model(torch.full((1, 1), float(rank), device="npu")).backward()
     assert model.module.weight.grad.item() == 1.5
 
-    assert not device.races
+    assert not device.races, device.races
     work = dist.all_reduce(tensor, async_op=True)
     tensor.clone()
     work.wait()

@@ -38,6 +38,7 @@ def install():
     streams.AFTER_HOST_WAIT.append(_land_finished_copies)
     torch.Tensor.is_pinned = lambda tensor, device=None: memory.is_pinned(tensor)
     torch.Tensor.pin_memory = lambda tensor, device=None: tensor if tensor.is_pinned() else memory.pin(tensor.clone())
+    torch.Tensor.to = _to_current_device(torch.Tensor.to)
     _device_constructors()  # caches the unpatched functions, which `with torch.device(...)` must recognise
     for name in ("empty", "zeros", "ones", "full", "tensor", "empty_like", "zeros_like", "empty_strided"):
         setattr(torch, name, _with_pin_memory(getattr(torch, name)))
@@ -48,6 +49,20 @@ def _with_pin_memory(factory):
     def wrapper(*args, pin_memory=False, **kwargs):
         tensor = factory(*args, **kwargs)
         return memory.pin(tensor) if pin_memory else tensor
+
+    return wrapper
+
+
+def _to_current_device(to):
+    """torch itself would fill in index 0: it cannot ask a Python device for its current index."""
+
+    def with_index(value):
+        is_bare = isinstance(value, str | torch.device) and str(value) == "npu"
+        return torch.device("npu", streams.index_of()) if is_bare else value
+
+    @functools.wraps(to)
+    def wrapper(tensor, *args, **kwargs):
+        return to(tensor, *map(with_index, args), **{key: with_index(value) for key, value in kwargs.items()})
 
     return wrapper
 

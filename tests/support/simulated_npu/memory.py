@@ -1,6 +1,5 @@
 """Allocations on the device and in pinned host memory, and the tensors that point at them."""
 
-import functools
 import weakref
 
 import torch

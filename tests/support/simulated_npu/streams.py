@@ -124,7 +124,7 @@ def default_stream(device=None):
     with LOCK:
         if index not in _default_streams:
             _default_streams[index] = Stream(index)
-            _default_streams[index].name = "the default stream"
+            _default_streams[index].name = f"the default stream of npu:{index}"
         return _default_streams[index]
 
 
