@@ -16,6 +16,7 @@ def log_figures(trainer: Trainer, figures: Mapping[str, float | None]) -> None:
         return
     for logger in trainer.loggers:
         logger.log_metrics(dict(known), step=trainer.global_step)  # a copy each: some loggers add keys
+        logger.save()  # as the Trainer does, so that the figures outlive a run that is killed
 
 
 def print_report(trainer: Trainer, text: str) -> None:
