@@ -1,0 +1,147 @@
+"""Adds up a model's weights, layer by layer."""
+
+import warnings
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from fractions import Fraction
+
+from torch import nn
+
+from lightning_swap.analysis.counting.doubts import find_doubts
+from lightning_swap.analysis.counting.embedding import input_embedding, tied_to_head
+from lightning_swap.analysis.counting.experts import ExpertGroup, described_group
+from lightning_swap.analysis.counting.layouts import is_list, recognise
+from lightning_swap.analysis.counting.result import LayerCounts, ParameterCounts
+from lightning_swap.analysis.counting.tree import Node, Weight, read_tree
+
+
+@dataclass(frozen=True)
+class _Routing:
+    """How one weight counts."""
+
+    group: ExpertGroup | None = None
+    copies: Fraction = Fraction(1)
+    active_share: Fraction = Fraction(1)
+
+
+_DENSE = _Routing()
+
+
+def count_parameters(model: nn.Module) -> ParameterCounts:
+    """Counts a model's total, active and trainable parameters.
+
+    The counts are those of the whole model, however it is sharded. Only shapes are read, so the model may be on the
+    meta device, and one rank may call this alone. A model that looks like a mixture of experts and is not understood
+    gets a warning: see ``describe_experts``.
+    """
+    counts = count_quietly(model)
+    for message in counts.warnings:
+        warnings.warn(message, stacklevel=2)
+    return counts
+
+
+def count_quietly(model: nn.Module) -> ParameterCounts:
+    """``count_parameters`` for callers that show the result's warnings themselves."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"count_parameters needs a torch.nn.Module, not a {type(model).__name__}.")
+    root = read_tree(model)
+    blocks = _find_blocks(root)
+    routed = _route(root, blocks)
+    layers = tuple(_count_layers(root, blocks, routed))
+    embedding = input_embedding(root, routed)
+    untied = embedding - tied_to_head(root, embedding)
+    active = sum(layer.active for layer in layers)
+    return ParameterCounts(
+        total=sum(layer.total for layer in layers),
+        active=active,
+        active_without_embedding=active - _count("", list(untied), routed).active,
+        trainable=sum(layer.trainable for layer in layers),
+        embedding=_count("", list(embedding), routed).total,
+        layers=layers,
+        warnings=find_doubts(root, blocks, routed),
+    )
+
+
+def _find_blocks(root: Node) -> dict[Node, ExpertGroup]:
+    blocks = {node: group for node in root.walk() if (group := described_group(node))}
+    described = {weight for group in blocks.values() for weight in group.weights}
+    for node in root.walk():
+        if node not in blocks and (group := recognise(node)) and described.isdisjoint(group.weights):
+            blocks[node] = group
+    return blocks
+
+
+def _route(root: Node, blocks: Mapping[Node, ExpertGroup]) -> dict[Weight, _Routing]:
+    """Shares multiply where experts hold experts. Experts that several layers tie count once, at the largest share."""
+    routed: dict[Weight, _Routing] = {}
+
+    def visit(node: Node, enclosing: tuple[ExpertGroup, ...]) -> None:
+        if node in blocks:
+            enclosing += (blocks[node],)
+        for weight in node.weights.values():
+            routing = _DENSE
+            for group in enclosing:
+                if weight in group.weights:
+                    share = routing.active_share * group.active_share(weight)
+                    routing = _Routing(routing.group or group, routing.copies * group.copies(weight), share)
+            if routing.group and routing.active_share >= routed.get(weight, routing).active_share:
+                routed[weight] = routing
+        for child in node.children.values():
+            visit(child, enclosing)
+
+    visit(root, ())
+    return routed
+
+
+def _count_layers(
+    root: Node, blocks: Mapping[Node, ExpertGroup], routed: Mapping[Weight, _Routing]
+) -> Iterator[LayerCounts]:
+    counted: set[Weight] = set()
+    for name, weights in _split(root, blocks, routed):
+        if fresh := [weight for weight in dict.fromkeys(weights) if weight not in counted]:
+            counted.update(fresh)
+            yield _count(name, fresh, routed)
+
+
+def _split(
+    node: Node, blocks: Mapping[Node, ExpertGroup], routed: Mapping[Weight, _Routing]
+) -> Iterator[tuple[str, list[Weight]]]:
+    """Opens modules down to the members of their lists of layers."""
+    if all(weight in routed for weight in node.all_weights()):
+        yield node.path or node.kind, list(node.all_weights())
+        return
+    for name, weight in node.weights.items():
+        yield node.path_of(name), [weight]
+    parts = node.parts()
+    kinds = [part.kind for part in parts]
+    for part in parts:
+        is_layer = is_list(node) or (isinstance(node.module, nn.Sequential) and kinds.count(part.kind) > 1)
+        if not is_layer and part not in blocks and _holds_layers(part, routed):
+            yield from _split(part, blocks, routed)
+        else:
+            yield part.path, list(part.all_weights())
+
+
+def _holds_layers(node: Node, routed: Mapping[Weight, _Routing]) -> bool:
+    lists = (inner for inner in node.walk() if isinstance(inner.module, nn.ModuleList | nn.Sequential))
+    return any(weight not in routed for inner in lists for weight in inner.all_weights())
+
+
+def _count(name: str, weights: list[Weight], routed: Mapping[Weight, _Routing]) -> LayerCounts:
+    total = active = trainable = Fraction(0)
+    group = None
+    for weight in weights:
+        routing = routed.get(weight, _DENSE)
+        size = weight.size * routing.copies
+        total += size
+        active += size * routing.active_share
+        trainable += size * weight.trainable
+        group = group or routing.group
+    return LayerCounts(
+        name=name,
+        total=round(total),
+        active=round(active),
+        trainable=round(trainable),
+        num_experts=group.num_experts if group else None,
+        top_k=group.top_k if group else None,
+    )

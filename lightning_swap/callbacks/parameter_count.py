@@ -1,0 +1,50 @@
+"""The callback that reports total and active parameters."""
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities import rank_zero_warn
+from typing_extensions import override
+
+from lightning_swap.analysis.counting.count import count_quietly
+from lightning_swap.analysis.counting.result import ParameterCounts, figures
+from lightning_swap.callbacks.reporting import log_figures, print_report
+
+
+class ParameterCount(Callback):
+    """Prints and logs the model's total, active and trainable parameters when a run starts.
+
+    The figures are those of ``count_parameters``, logged under ``params/``. They stay in ``counts``, on every rank.
+    """
+
+    def __init__(self) -> None:
+        self.counts: ParameterCounts | None = None
+
+    @override
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # Not `setup`: `configure_model` has yet to build the layers there.
+        self._report(trainer, count_quietly(pl_module))
+
+    @override
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.state.fn != TrainerFn.FITTING:
+            self._report_if_new(trainer, pl_module)
+
+    @override
+    def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._report_if_new(trainer, pl_module)
+
+    @override
+    def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._report_if_new(trainer, pl_module)
+
+    def _report_if_new(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        counts = count_quietly(pl_module)
+        if counts != self.counts:
+            self._report(trainer, counts)
+
+    def _report(self, trainer: Trainer, counts: ParameterCounts) -> None:
+        self.counts = counts
+        for message in counts.warnings:
+            rank_zero_warn(message)
+        print_report(trainer, str(counts))
+        log_figures(trainer, {f"params/{name}": count for name, count in figures(counts).items()})
