@@ -13,7 +13,7 @@ device, it has no `torch.accelerator`, `torch.Generator("npu")` or DDP `find_unu
 
 from tests.support import processes
 
-from . import autocast, collectives, copies, host_access, kernels, module, storages, threads
+from . import autocast, collectives, copies, host_access, kernels, module, storages, threads, torch_npu
 from .device import DEVICE
 
 
@@ -21,7 +21,7 @@ def install():
     """Adds the device to this process, before any backward pass. Returns its `SimulatedDevice`."""
     if not DEVICE.installed:
         DEVICE.installed = True
-        for part in (module, threads, kernels, copies, storages, autocast, host_access, collectives):
+        for part in (module, threads, kernels, copies, storages, autocast, host_access, collectives, torch_npu):
             part.install()
     return DEVICE
 

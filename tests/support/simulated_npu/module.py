@@ -20,6 +20,7 @@ def install():
     vars(npu).update({name: getattr(streams, name) for name in _FROM_STREAMS.split()})
     vars(npu).update(_device_functions(), **_memory_functions(), **_random_functions())
     _setup_privateuseone_for_python_backend("npu", backend_module=npu)
+    torch.accelerator.current_device_index = streams.current_device  # torch's own cannot ask a Python device
 
 
 def _device_functions():
@@ -46,7 +47,7 @@ def _device_functions():
             name=get_device_name(), total_memory=_total_memory()
         ),
         "is_bf16_supported": is_bf16_supported,
-        "get_amp_supported_dtype": lambda: [torch.float16, torch.bfloat16],
+        "get_amp_supported_dtype": lambda: [torch.float16, torch.bfloat16][: 1 + is_bf16_supported()],
     }
 
 

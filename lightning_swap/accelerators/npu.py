@@ -1,0 +1,98 @@
+"""The accelerator behind `Trainer(accelerator="npu")`."""
+
+import warnings
+from typing import Any
+
+import lightning.pytorch as pl
+import torch
+from lightning.fabric.accelerators.registry import _AcceleratorRegistry
+from lightning.fabric.utilities.exceptions import MisconfigurationException
+from lightning.fabric.utilities.imports import _IS_INTERACTIVE
+from lightning.fabric.utilities.types import _DEVICE
+from lightning.pytorch.accelerators import Accelerator
+from typing_extensions import override
+
+from lightning_swap.accelerators.devices import device_indices
+from lightning_swap.accelerators.runtime import count_devices, load_torch_npu
+
+_LINE_TO_WRITE = 'Write `Trainer(accelerator="npu", strategy="npu")`, or `strategy="swap"` to swap optimizer state.'
+
+
+class NPUAccelerator(Accelerator):
+    """Huawei Ascend NPUs, through torch_npu. Works with the strategies of this package, and refuses others."""
+
+    def __init__(self) -> None:
+        count_devices()  # says what is missing, where Lightning would only say "not available"
+        # Lightning makes a CUDA scaler for 16-mixed, which the strategy then replaces.
+        warnings.filterwarnings("ignore", "torch.cuda.amp.GradScaler is enabled, but CUDA is not available")
+
+    @override
+    def setup_device(self, device: torch.device) -> None:
+        if device.type != "npu":
+            raise MisconfigurationException(f"This strategy would train on {device}, not on the NPU. {_LINE_TO_WRITE}")
+        torch_npu = load_torch_npu()
+        if torch_npu.npu._is_in_bad_fork():
+            raise MisconfigurationException(
+                "This process was forked from one that had already used the NPU, so it cannot use it. In a script, "
+                'leave `start_method` at "popen". In a notebook, restart the kernel, and create no NPU tensor and '
+                "call no `torch.npu` function before the Trainer runs."
+            )
+        torch_npu.npu.set_device(device)
+
+    @override
+    def setup(self, trainer: "pl.Trainer") -> None:
+        if not getattr(trainer.strategy, "supports_npu", False):
+            raise MisconfigurationException(
+                f"{type(trainer.strategy).__name__} takes every accelerator for a CUDA device, so it cannot run an "
+                f"NPU correctly. {_LINE_TO_WRITE} In place of ModelParallelStrategy, use SwapModelParallelStrategy."
+            )
+        self._release_cached_memory()
+
+    @override
+    def get_device_stats(self, device: _DEVICE) -> dict[str, Any]:
+        torch_npu = load_torch_npu()
+        return torch_npu.npu.memory_stats(device)
+
+    @override
+    def teardown(self) -> None:
+        self._release_cached_memory()
+
+    @staticmethod
+    def _release_cached_memory() -> None:
+        torch_npu = load_torch_npu()
+        torch_npu.npu.empty_cache()
+
+    @staticmethod
+    @override
+    def parse_devices(devices: int | str | list[int]) -> list[int]:
+        return device_indices(devices, count_devices())
+
+    @staticmethod
+    @override
+    def get_parallel_devices(devices: list[int]) -> list[torch.device]:
+        return [torch.device("npu", index) for index in devices]
+
+    @staticmethod
+    @override
+    def auto_device_count() -> int:
+        # As for GPUs: a notebook can reach several devices only by forking, so it has to ask for them.
+        return 1 if _IS_INTERACTIVE else count_devices()
+
+    @staticmethod
+    @override
+    def is_available() -> bool:
+        try:
+            count_devices()
+        except MisconfigurationException:
+            return False
+        return True
+
+    @staticmethod
+    @override
+    def name() -> str:
+        return "npu"
+
+    @classmethod
+    @override
+    def register_accelerators(cls, accelerator_registry: _AcceleratorRegistry) -> None:
+        accelerator_registry.register(cls.name(), cls, description="Huawei Ascend NPUs", override=True)

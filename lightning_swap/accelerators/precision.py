@@ -1,0 +1,72 @@
+"""Precision on an NPU. Lightning's own mixed precision would autocast for CUDA, and so run in fp32."""
+
+from collections.abc import Callable
+from typing import Any, Literal, cast
+
+import lightning.pytorch as pl
+import torch
+from lightning.fabric.utilities.exceptions import MisconfigurationException
+from lightning.fabric.utilities.types import Optimizable
+from lightning.pytorch import plugins
+from typing_extensions import override
+
+from lightning_swap.accelerators.runtime import load_torch_npu
+
+_Mixed = Literal["16-mixed", "bf16-mixed"]
+
+
+class MixedPrecision(plugins.MixedPrecision):
+    """Autocast on the NPU, with torch_npu's scaler: before the 910B, no other scaler sees an overflow.
+
+    It shares its name with Lightning's class because checkpoints file the loss scale under that name.
+    """
+
+    def __init__(self, precision: _Mixed, scaler: torch.amp.GradScaler | None = None) -> None:
+        if scaler is None and precision == "16-mixed":
+            torch_npu = load_torch_npu()
+            scaler = torch_npu.npu.amp.GradScaler()
+        super().__init__(precision, "npu", scaler)
+
+    @override
+    def optimizer_step(  # type: ignore[override]
+        self, optimizer: Optimizable, model: "pl.LightningModule", closure: Callable[[], Any], **kwargs: Any
+    ) -> Any:
+        # A fused optimizer offers to unscale in its kernel, which the NPU's kernels cannot. The scaler does it instead.
+        if getattr(optimizer, "_step_supports_amp_scaling", False):
+            optimizer._step_supports_amp_scaling = False  # type: ignore[attr-defined]
+        return super().optimizer_step(optimizer, model, closure, **kwargs)
+
+    @override
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if state_dict:  # torch_npu's scaler needs one key more than a GPU's scaler saves
+            super().load_state_dict({"dynamic": True, **state_dict})
+
+
+def precision_for_npu(plugin: plugins.Precision | None) -> plugins.Precision | None:
+    """Replaces Lightning's mixed precision with the NPU's. Other plugins stay as they are."""
+    if type(plugin) is not plugins.MixedPrecision:
+        return plugin
+    precision = cast(_Mixed, plugin.precision)
+    is_generic = type(plugin.scaler) is torch.amp.GradScaler
+    if not is_generic or (plugin.device == "npu" and not plugin.state_dict()):  # the user's own, or turned off
+        return MixedPrecision(precision, plugin.scaler)
+    replacement = MixedPrecision(precision)
+    replacement.load_state_dict(plugin.state_dict())
+    return replacement
+
+
+def refuse_unsupported_precision(plugin: plugins.Precision) -> None:
+    """Raises where the current NPU would silently compute in another precision. Initialises the device."""
+    torch_npu = load_torch_npu()
+    if isinstance(plugin, plugins.MixedPrecision) and plugin.device != "npu":
+        raise MisconfigurationException(
+            f"{type(plugin).__name__} autocasts for {plugin.device!r}, so the NPU would run in fp32. "
+            'Give it `device="npu"`.'
+        )
+    if plugin.precision == "64-true":
+        raise MisconfigurationException('An NPU computes float64 in float32. Write `precision="32-true"`.')
+    if plugin.precision.startswith("bf16") and not torch_npu.npu.is_bf16_supported():
+        raise MisconfigurationException(
+            f'The {torch_npu.npu.get_device_name()} has no bfloat16, which `precision="{plugin.precision}"` needs. '
+            'Write `precision="16-mixed"`.'
+        )

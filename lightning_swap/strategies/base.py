@@ -1,0 +1,130 @@
+"""The base of this package's data-parallel strategies: one class for any device, and any number of them."""
+
+from typing import Any
+
+import lightning.pytorch as pl
+import torch
+from lightning.pytorch.strategies import DDPStrategy, Strategy
+from lightning.pytorch.strategies.strategy import TBroadcast
+from torch.nn.parallel import DistributedDataParallel
+from typing_extensions import override
+
+from lightning_swap.accelerators.runtime import load_torch_npu
+from lightning_swap.strategies.npu_support import NPUSupport
+
+
+class AnyDeviceStrategy(NPUSupport, DDPStrategy):
+    """Lightning's single-device strategy on one device, and `DDPStrategy` on several. Both work on NPUs.
+
+    On one device there is no launcher, process group, DDP wrapper or `DistributedSampler`.
+    """
+
+    @property
+    def is_single_device(self) -> bool:
+        # The launcher's count matters too: where it disagrees with `devices`, DDP has the error to give.
+        return self.num_nodes * self.num_processes <= 1 and self.world_size == 1
+
+    # One device: each hook leaves out what DDP adds.
+
+    @property
+    @override
+    def global_rank(self) -> int:
+        return 0 if self.is_single_device else super().global_rank
+
+    @property
+    @override
+    def local_rank(self) -> int:
+        return 0 if self.is_single_device else super().local_rank
+
+    @property
+    @override
+    def node_rank(self) -> int:
+        return 0 if self.is_single_device else super().node_rank
+
+    @override
+    def set_world_ranks(self) -> None:
+        if not self.is_single_device:
+            super().set_world_ranks()
+
+    @override
+    def _configure_launcher(self) -> None:
+        if not self.is_single_device:
+            super()._configure_launcher()
+
+    @override
+    def connect(self, model: "pl.LightningModule") -> None:
+        super().connect(model)
+        if self.is_single_device and model._trainer is not None:
+            # Lightning gives every DDPStrategy a shuffling DistributedSampler, which would change the data order.
+            model.trainer._accelerator_connector.use_distributed_sampler = False
+
+    @override
+    def setup_distributed(self) -> None:
+        if self.is_single_device:
+            return
+        if self._on_npu and self._start_method == "spawn":
+            # Lightning hands a spawned process the generators of the CPU and CUDA only.
+            torch_npu = load_torch_npu()
+            torch_npu.npu.manual_seed_all(torch.initial_seed())
+        super().setup_distributed()
+
+    @override
+    def setup(self, trainer: "pl.Trainer") -> None:
+        if self.is_single_device:
+            Strategy.setup(self, trainer)
+        else:
+            super().setup(trainer)
+
+    @override
+    def _setup_model(self, model: torch.nn.Module) -> torch.nn.Module:  # type: ignore[override]
+        return model if self.is_single_device else super()._setup_model(model)
+
+    @override
+    def barrier(self, *args: Any, **kwargs: Any) -> None:
+        if not self.is_single_device:
+            super().barrier(*args, **kwargs)
+
+    @override
+    def broadcast(self, obj: TBroadcast, src: int = 0) -> TBroadcast:
+        return obj if self.is_single_device else super().broadcast(obj, src)
+
+    @override
+    def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+        return tensor if self.is_single_device else super().reduce(tensor, group, reduce_op)
+
+    @override
+    def all_gather(self, tensor: torch.Tensor, group: Any = None, sync_grads: bool = False) -> torch.Tensor:
+        return tensor if self.is_single_device else super().all_gather(tensor, group, sync_grads)
+
+    @override
+    def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
+        return decision if self.is_single_device else super().reduce_boolean_decision(decision, all)
+
+    @override
+    def teardown(self) -> None:
+        if self.is_single_device:
+            Strategy.teardown(self)
+        else:
+            super().teardown()
+
+    # Several NPUs.
+
+    @override
+    def determine_ddp_device_ids(self) -> list[int] | None:
+        # Given ids, Lightning builds DDP on a CUDA stream. Without, DDP takes the device from the parameters.
+        return None if self._on_npu else super().determine_ddp_device_ids()
+
+    @override
+    def _register_ddp_hooks(self) -> None:
+        if not self._on_npu:
+            super()._register_ddp_hooks()
+        elif self._ddp_comm_hook is not None:
+            hook = self._ddp_comm_wrapper(self._ddp_comm_hook) if self._ddp_comm_wrapper else self._ddp_comm_hook
+            assert isinstance(self.model, DistributedDataParallel)
+            # DDP refuses its bf16 hooks, by their names, wherever there is no NCCL. HCCL has bf16 too.
+            self.model.register_comm_hook(self._ddp_comm_state, lambda state, bucket: hook(state, bucket))
+
+    @classmethod
+    @override
+    def register_strategies(cls, strategy_registry: Any) -> None:
+        """Registers nothing. The inherited method would claim DDP's names."""

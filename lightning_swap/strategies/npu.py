@@ -1,0 +1,37 @@
+"""The strategy behind `Trainer(accelerator="npu", strategy="npu")`."""
+
+from typing import Any
+
+from lightning.fabric.utilities.exceptions import MisconfigurationException
+from lightning.fabric.utilities.imports import _IS_INTERACTIVE
+from lightning.pytorch.strategies import StrategyRegistry
+from typing_extensions import override
+
+from lightning_swap.strategies.base import AnyDeviceStrategy
+
+
+class NPUStrategy(AnyDeviceStrategy):
+    """Training on one NPU or many, with no swap. Takes what `DDPStrategy` takes."""
+
+    strategy_name = "npu"
+
+    @override
+    def _configure_launcher(self) -> None:
+        if not self._on_npu:
+            raise MisconfigurationException(
+                f'`strategy="npu"` would train on {self.root_device}, since `accelerator="auto"` never picks an NPU. '
+                'Write `Trainer(accelerator="npu", strategy="npu")`.'
+            )
+        if _IS_INTERACTIVE and self._start_method == "popen":
+            self._start_method = "fork"  # a notebook has no script to start again
+        super()._configure_launcher()
+
+    @classmethod
+    @override
+    def register_strategies(cls, strategy_registry: Any) -> None:
+        strategy_registry.register(cls.strategy_name, cls, description="One Ascend NPU or many", override=True)
+
+
+def register() -> None:
+    """Makes `Trainer(strategy="npu")` known to Lightning."""
+    NPUStrategy.register_strategies(StrategyRegistry)

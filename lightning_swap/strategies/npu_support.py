@@ -1,0 +1,95 @@
+"""What a parallel strategy must do differently on an NPU, where Lightning assumes CUDA."""
+
+import atexit
+import sys
+from typing import Any
+
+import torch
+from lightning.fabric.utilities.distributed import _destroy_dist_connection
+from lightning.fabric.utilities.types import _PATH
+from lightning.fabric.utilities.warnings import PossibleUserWarning
+from lightning.pytorch.plugins import Precision
+from lightning.pytorch.strategies import ParallelStrategy
+from lightning.pytorch.utilities import rank_zero_warn
+from typing_extensions import override
+
+from lightning_swap.accelerators import NPUAccelerator
+from lightning_swap.accelerators.checkpoints import without_npu_tensors
+from lightning_swap.accelerators.precision import precision_for_npu, refuse_unsupported_precision
+from lightning_swap.accelerators.runtime import load_torch_npu
+
+
+class NPUSupport(ParallelStrategy):
+    """A mixin, listed before `DDPStrategy` or `ModelParallelStrategy`. It changes nothing on other devices."""
+
+    supports_npu = True  # NPUAccelerator refuses a strategy without this
+    _process_group_backend: str | None
+    _random_state_before_sanity_check: torch.Tensor | None = None
+
+    @property
+    def _on_npu(self) -> bool:
+        return isinstance(self.accelerator, NPUAccelerator)
+
+    @property
+    @override
+    def precision_plugin(self) -> Precision:
+        return super().precision_plugin
+
+    @precision_plugin.setter
+    @override
+    def precision_plugin(self, plugin: Precision | None) -> None:
+        self._precision_plugin = precision_for_npu(plugin) if self._on_npu else plugin
+
+    @override
+    def setup_environment(self) -> None:
+        if not self._on_npu:
+            self._warn_of_idle_npu()
+            return super().setup_environment()
+        self._process_group_backend = self._process_group_backend or "hccl"
+        had_process_group = torch.distributed.is_initialized()
+        super().setup_environment()
+        if torch.distributed.is_initialized() and not had_process_group:
+            atexit.register(_destroy_dist_connection)  # Lightning does this for NCCL only
+        return refuse_unsupported_precision(self.precision_plugin)
+
+    def _warn_of_idle_npu(self) -> None:
+        if "torch_npu" in sys.modules and NPUAccelerator.is_available():
+            rank_zero_warn(
+                'NPU available but not used: `accelerator="auto"` never picks it. Write `Trainer(accelerator="npu")`.',
+                category=PossibleUserWarning,
+            )
+
+    @override
+    def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+        reduce = super().reduce  # type: ignore[safe-super]
+        if not (self._on_npu and isinstance(tensor, torch.Tensor) and torch.distributed.is_initialized()):
+            return reduce(tensor, group, reduce_op)
+        # HCCL has no float64, and only emulates the mean.
+        sent = tensor.float() if tensor.dtype == torch.float64 else tensor
+        if isinstance(reduce_op, str) and reduce_op.lower() in ("mean", "avg"):
+            result = reduce(sent, group, "sum") / torch.distributed.get_world_size(group)
+        else:
+            result = reduce(sent, group, reduce_op)
+        return tensor if result is tensor else tensor.copy_(result)
+
+    @override
+    def on_validation_start(self) -> None:
+        super().on_validation_start()
+        # Lightning undoes what the sanity check draws from the generators of the CPU and CUDA only.
+        if self._on_npu and self.lightning_module is not None and self.lightning_module.trainer.sanity_checking:
+            torch_npu = load_torch_npu()
+            self._random_state_before_sanity_check = torch_npu.npu.get_rng_state(self.root_device)
+
+    @override
+    def on_validation_end(self) -> None:
+        super().on_validation_end()
+        if self._random_state_before_sanity_check is not None:
+            torch_npu = load_torch_npu()
+            torch_npu.npu.set_rng_state(self._random_state_before_sanity_check, self.root_device)
+            self._random_state_before_sanity_check = None
+
+    @override
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: _PATH, storage_options: Any = None) -> None:
+        if self._on_npu and self.is_global_zero:
+            checkpoint = without_npu_tensors(checkpoint)
+        super().save_checkpoint(checkpoint, filepath, storage_options)

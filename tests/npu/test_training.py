@@ -1,0 +1,50 @@
+"""`strategy="npu"` on the simulated device."""
+
+import pytest
+import torch
+
+from tests.npu.training import Model, batches, fit, make_trainer, weights
+from tests.support import simulated_npu
+
+PRECISIONS = {
+    "32-true": torch.float32,
+    "bf16-mixed": torch.bfloat16,
+    "16-mixed": torch.float16,
+    "bf16-true": torch.bfloat16,
+    "16-true": torch.float16,
+}
+
+
+def forbid_cuda():
+    def called(*args, **kwargs):
+        raise AssertionError("a CUDA call")
+
+    for name in ("_lazy_init", "Stream", "stream", "set_device", "current_device", "synchronize"):
+        setattr(torch.cuda, name, called)
+
+
+def run_every_stage(device, devices, strategy):
+    forbid_cuda()
+    for precision, dtype in PRECISIONS.items():
+        options = {"devices": devices, "precision": precision, "strategy": strategy}
+        model, trainer = Model(fused=True), make_trainer(**options)
+        untrained = weights(model)
+        trainer.fit(model, batches(), batches())
+        trainer.save_checkpoint("half_way.ckpt")
+        assert not torch.equal(weights(model), untrained.to(weights(model).dtype))
+        (validated,) = trainer.validate(model, batches(), verbose=False)
+        assert trainer.test(model, batches(), verbose=False) == [validated]
+        assert len(trainer.predict(model, batches())) == 4 // devices
+        assert model.computed == {(f"npu:{trainer.local_rank}", dtype)}
+
+        resumed = fit(Model(fused=True), "half_way.ckpt", max_epochs=2, **options)
+        assert torch.equal(resumed, fit(Model(fused=True), max_epochs=2, **options)), precision
+    assert bool(device.collectives) == (devices > 1)
+    return resumed
+
+
+@pytest.mark.parametrize("strategy", ["npu"])
+@pytest.mark.parametrize("devices", [1, 2])
+def test_every_stage_in_every_precision(devices, strategy):
+    first, *others = simulated_npu.run_on_ranks(devices, run_every_stage, devices, strategy)
+    assert all(torch.equal(first, other) for other in others)
