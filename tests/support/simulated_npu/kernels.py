@@ -46,6 +46,8 @@ def install():
     register(None, run_on_host, namespace="_")
     register("empty.memory_format", _empty)
     register("empty_strided", _empty_strided)
+    for key in ("PrivateUse1", "AutogradPrivateUse1"):
+        register("_has_compatible_shallow_copy_type", _can_swap_data, key=key)
     for name in _VIEW_OPERATORS.split():
         register(name, functools.partial(operator_named(name).redispatch, memory.CPU_KERNEL))
     for name in _WHOLE_OPERATORS.split():
@@ -161,6 +163,11 @@ def _uninitialized(host_tensor, device):
 def poison(address, nbytes):
     """Fills memory with bytes that are NaN in every floating-point type."""
     ctypes.memset(address, 0xFF, nbytes)
+
+
+def _can_swap_data(*tensors):
+    """As in torch_npu. Otherwise `Module.to` would replace each parameter with a new object."""
+    return all(tensor.layout == torch.strided and not tensor.is_meta for tensor in tensors)
 
 
 def _fused_adamw(operator, *args, **kwargs):
