@@ -20,12 +20,7 @@ def scale_with_fused_adamw(device):
     assert 0 < trainer.optimizers[0].state[model.layers[0].weight]["step"] < trainer.global_step
 
     reference = Model(fused=True).to("npu")
-    optimizer, scaler = reference.configure_optimizers(), torch.amp.GradScaler("npu", init_scale=2.0**21)
-    with pytest.raises(RuntimeError, match="takes no grad_scale"):
-        scaler.scale(reference.loss(next(iter(inputs)).to("npu"))).backward()
-        scaler.step(optimizer)
-
-    optimizer, scaler = reference.configure_optimizers(), torch.amp.GradScaler("npu", init_scale=2.0**21)
+    optimizer, scaler = reference.configure_optimizers(), torch.npu.amp.GradScaler(init_scale=2.0**21)
     optimizer._step_supports_amp_scaling = False
     for batch in [*inputs] * 3:
         optimizer.zero_grad()
@@ -39,8 +34,8 @@ def scale_with_fused_adamw(device):
     assert torch.equal(weights(model), weights(reference))
 
 
-def test_16_mixed_clips_and_skips_overflows_with_fused_adamw():
-    simulated_npu.run(scale_with_fused_adamw)
+def test_16_mixed_clips_and_skips_overflows_with_fused_adamw(run_on_npus):
+    run_on_npus(1, scale_with_fused_adamw)
 
 
 def choose_scalers(device):
@@ -54,8 +49,8 @@ def choose_scalers(device):
     assert not scaler_for(torch.amp.GradScaler("npu", enabled=False)).is_enabled()
 
 
-def test_the_scaler_is_torch_npus():
-    simulated_npu.run(choose_scalers)
+def test_the_scaler_is_torch_npus(run_on_npus):
+    run_on_npus(1, choose_scalers)
 
 
 class CustomPrecision(MixedPrecision):
@@ -107,10 +102,11 @@ def train_one_more_epoch(device, accelerator, epoch):
     return trainer.scaler.get_scale(), int(next(iter(trainer.optimizers[0].state.values()))["step"])
 
 
-def test_checkpoints_move_to_the_npu_and_back():
+def test_checkpoints_move_to_the_npu_and_back(run_on_npus):
     assert train_one_more_epoch(None, "cpu", 1) == (64, 4)
-    assert simulated_npu.run(train_one_more_epoch, "npu", 2) == (64, 8)
-    state = torch.load("2.ckpt", weights_only=True)["state_dict"]  # this process has no NPU
+    assert run_on_npus(1, train_one_more_epoch, "npu", 2) == [(64, 8)]
+    state = torch.load("2.ckpt", weights_only=True)["state_dict"]
+    assert all(tensor.is_cpu for tensor in state.values())
     assert state["tied.weight"].data_ptr() == state["layers.0.weight"].data_ptr()
     assert "layers.0" in state._metadata
     assert torch.equal(Tied.load_from_checkpoint("2.ckpt").tied.weight, state["tied.weight"])

@@ -1,4 +1,4 @@
-"""HCCL, communication hooks, random state and launchers, on the simulated device."""
+"""HCCL, communication hooks, random state and fork."""
 
 import os
 
@@ -60,8 +60,8 @@ def communicate(device):
             assert (tensor.item(), tensor.dtype) == (expected, dtype)
 
 
-def test_communication_hooks_and_reductions():
-    simulated_npu.run_on_ranks(2, communicate)
+def test_communication_hooks_and_reductions(run_on_npus):
+    run_on_npus(2, communicate)
 
 
 class Noisy(Model):
@@ -80,8 +80,8 @@ def draw_random_numbers(device):
     assert not torch.equal(train(1, sanity_steps=0), train(2, sanity_steps=0))
 
 
-def test_the_seed_reaches_the_npu_and_the_sanity_check_leaves_it_alone():
-    simulated_npu.run(draw_random_numbers)
+def test_the_seed_reaches_the_npu_and_the_sanity_check_leaves_it_alone(run_on_npus):
+    run_on_npus(1, draw_random_numbers)
 
 
 def fork_from_a_notebook(device):

@@ -147,9 +147,21 @@ def train_as_on_the_cpu(device):
             assert torch.equal(train(f"npu:{index}", options), train("cpu", options))
 
 
+def unscale_inside_fused_adamw(device):
+    weight = torch.ones(2, device="npu", requires_grad=True)
+    for scaler, message in (
+        (torch.amp.GradScaler("npu"), "takes no grad_scale"),
+        (torch.npu.amp.GradScaler(), "grad_scaler"),
+    ):
+        scaler.scale(weight.sum()).backward()
+        with pytest.raises((RuntimeError, TypeError), match=message):
+            scaler.step(torch.optim.AdamW([weight], fused=True))
+
+
 @pytest.mark.parametrize(
     "check",
     [
+        unscale_inside_fused_adamw,
         use_the_host_too_early,
         free_what_another_stream_uses,
         count_bytes,

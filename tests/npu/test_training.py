@@ -1,10 +1,9 @@
-"""`strategy="npu"` on the simulated device."""
+"""`strategy="npu"` from start to finish."""
 
 import pytest
 import torch
 
 from tests.npu.training import Model, batches, fit, make_trainer, weights
-from tests.support import simulated_npu
 
 PRECISIONS = {
     "32-true": torch.float32,
@@ -26,6 +25,8 @@ def forbid_cuda():
 def run_every_stage(device, devices, strategy):
     forbid_cuda()
     for precision, dtype in PRECISIONS.items():
+        if dtype == torch.bfloat16 and not torch.npu.is_bf16_supported():
+            continue
         options = {"devices": devices, "precision": precision, "strategy": strategy}
         model, trainer = Model(fused=True), make_trainer(**options)
         untrained = weights(model)
@@ -39,12 +40,12 @@ def run_every_stage(device, devices, strategy):
 
         resumed = fit(Model(fused=True), "half_way.ckpt", max_epochs=2, **options)
         assert torch.equal(resumed, fit(Model(fused=True), max_epochs=2, **options)), precision
-    assert bool(device.collectives) == (devices > 1)
+    assert device is None or bool(device.collectives) == (devices > 1)
     return resumed
 
 
 @pytest.mark.parametrize("strategy", ["npu"])
 @pytest.mark.parametrize("devices", [1, 2])
-def test_every_stage_in_every_precision(devices, strategy):
-    first, *others = simulated_npu.run_on_ranks(devices, run_every_stage, devices, strategy)
+def test_every_stage_in_every_precision(devices, strategy, run_on_npus):
+    first, *others = run_on_npus(devices, run_every_stage, devices, strategy)
     assert all(torch.equal(first, other) for other in others)

@@ -30,7 +30,7 @@ def _device_functions():
             return DEVICE.count
         return sum(each.strip().isdigit() and int(each) < DEVICE.count for each in visible.split(","))
 
-    def get_device_name(device=None):
+    def get_device_name(device_name=None):
         streams.initialize()
         return DEVICE.name
 
@@ -43,7 +43,7 @@ def _device_functions():
         "is_initialized": lambda: DEVICE.initialized_in == os.getpid(),
         "_is_in_bad_fork": lambda: DEVICE.initialized_in not in (None, os.getpid()),
         "get_device_name": get_device_name,
-        "get_device_properties": lambda device=None: types.SimpleNamespace(
+        "get_device_properties": lambda device_name=None: types.SimpleNamespace(
             name=get_device_name(), total_memory=_total_memory()
         ),
         "is_bf16_supported": is_bf16_supported,
