@@ -1,8 +1,10 @@
 """How the callbacks log their figures and print their tables."""
 
+import sys
 from collections.abc import Mapping
 
 from lightning.pytorch import Trainer
+from tqdm import tqdm
 
 
 def log_figures(trainer: Trainer, figures: Mapping[str, float | None]) -> None:
@@ -21,18 +23,6 @@ def log_figures(trainer: Trainer, figures: Mapping[str, float | None]) -> None:
 
 def print_report(trainer: Trainer, text: str) -> None:
     """Prints on rank zero, without tearing the progress bar."""
-    if not trainer.is_global_zero:
-        return
-    bar = trainer.progress_bar_callback
-    if bar is not None and _is_drawing(bar):
-        bar.print(text)
-    else:
-        print(text, flush=True)
-
-
-def _is_drawing(bar: object) -> bool:
-    # The tqdm bar's `print` drops the text unless one of its bars is open.
-    try:
-        return not bar.train_progress_bar.disable  # type: ignore[attr-defined]
-    except (AttributeError, TypeError):
-        return False
+    if trainer.is_global_zero:
+        tqdm.write(text)  # not the bar's own `print`, which drops the text while no bar is open
+        sys.stdout.flush()

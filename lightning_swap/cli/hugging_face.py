@@ -33,7 +33,7 @@ def build_empty_model(name: str) -> tuple[nn.Module, list[str]]:
     except ImportError:
         raise ModelError("this command needs transformers. Install it with: pip install transformers") from None
     settings = _read_settings(_locate(name), name)
-    _check_model_type(transformers, settings, name)
+    _check(transformers, settings, name)
     try:
         with _quiet():
             config = _parse(transformers, settings)
@@ -95,7 +95,9 @@ def _read_settings(path: Path, name: str) -> dict[str, Any]:
         ) from error
     except UnicodeDecodeError as error:
         raise ModelError(f"{name}: not UTF-8 or UTF-16 text. Give the model's {_CONFIG}, saved as UTF-8.") from error
-    except (ValueError, RecursionError) as error:
+    except RecursionError as error:
+        raise ModelError(f"{name}: nested too deeply for a config.") from error
+    except ValueError as error:
         raise ModelError(f"{name}: {error}.") from error
     if not isinstance(settings, dict):
         raise ModelError(f"{name}: a config is one JSON object, in braces, not a {type(settings).__name__}.")
@@ -110,7 +112,7 @@ def _as_dict(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return {key: value for key, value in settings.items() if key.lstrip("_") not in _IGNORED_KEYS}
 
 
-def _check_model_type(transformers: Any, settings: dict[str, Any], name: str) -> None:
+def _check(transformers: Any, settings: dict[str, Any], name: str) -> None:
     model_type = settings.get("model_type")
     if not isinstance(model_type, str):
         raise ModelError(f'{name}: the config names no "model_type", so it is not that of a transformers model.')
@@ -119,6 +121,12 @@ def _check_model_type(transformers: Any, settings: dict[str, Any], name: str) ->
             f"{name}: transformers {transformers.__version__} has no model type {model_type!r}, and a model's own "
             "code is never run. Upgrade transformers, or build the model yourself and call count_parameters."
         )
+    classes = settings.get("architectures") or []
+    if not isinstance(classes, list) or not all(isinstance(each, str) for each in classes):
+        raise ModelError(f'{name}: "architectures" must be a list of class names, not {classes!r}.')
+    layers = settings.get("num_hidden_layers")
+    if isinstance(layers, int) and layers < 0:  # transformers would build none, without a word
+        raise ModelError(f'{name}: "num_hidden_layers" is {layers}, and cannot be negative.')
 
 
 def _parse(transformers: Any, settings: dict[str, Any]) -> Any:
@@ -130,15 +138,18 @@ def _parse(transformers: Any, settings: dict[str, Any]) -> Any:
 
 def _build(transformers: Any, config: Any) -> tuple[nn.Module, list[str]]:
     wanted = config.architectures[0] if config.architectures else ""
-    named = getattr(transformers, wanted, None)
-    if isinstance(named, type) and issubclass(named, transformers.PreTrainedModel):
+    named: Any = getattr(transformers, wanted, None)
+    is_model = isinstance(named, type) and issubclass(named, transformers.PreTrainedModel)
+    if is_model and isinstance(config, named.config_class or ()):
         return named(config), []
     mappings = [*(getattr(transformers, f"MODEL_FOR_{head}_MAPPING") for head in _HEADS), transformers.MODEL_MAPPING]
     default = next((mapping[type(config)] for mapping in mappings if type(config) in mapping), None)
     if default is None:
         raise LookupError(f'no model class for {config.model_type!r}. Name one under "architectures"')
     model = (default[0] if isinstance(default, tuple) else default)(config)
-    cause = f"transformers has no {wanted}" if wanted else 'The config names no "architectures"'
+    if type(model).__name__ == wanted:
+        return model, []
+    cause = f"transformers has no {wanted} for this config" if wanted else 'The config names no "architectures"'
     return model, [f"{cause}, so this is the count of {type(model).__name__}."]
 
 

@@ -129,9 +129,12 @@ def _weight(module: nn.Module, name: str, parameter: nn.Parameter) -> Weight:
 
 def _recorded_shape(module: nn.Module, name: str, parameter: nn.Parameter) -> tuple[int, ...] | None:
     """The whole shape, where a library has noted it beside the part that it keeps."""
-    zero3 = getattr(parameter, "ds_shape", None)
-    four_bit = getattr(getattr(parameter, "quant_state", None), "shape", None)
-    recorded = zero3 if zero3 is not None else four_bit
+    notes = (
+        getattr(parameter, "ds_shape", None),  # DeepSpeed ZeRO-3
+        getattr(parameter, "_orig_size", None),  # fairscale FSDP
+        getattr(getattr(parameter, "quant_state", None), "shape", None),  # bitsandbytes, 4-bit
+    )
+    recorded = next((note for note in notes if note is not None), None)
     shape = list(parameter.shape if recorded is None else recorded)
     for local, wholes, cuts in _PARTITIONS:
         if name in cuts and stated(module, local) and (whole := stated(module, *wholes)):
