@@ -1,0 +1,238 @@
+"""Ties the parts together for one optimizer: keeps the shelf in line with the parameters, and starts each update."""
+
+import logging
+import os
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_swap.optim.errors import SwapError
+from lightning_swap.optim.options import SwapOptions
+from lightning_swap.optim.overlap.forward_order import refusal as overlap_refusal
+from lightning_swap.optim.overlap.schedules import Immediate, Overlapped
+from lightning_swap.optim.planning import known
+from lightning_swap.optim.planning.probe import Traits
+from lightning_swap.optim.planning.specs import probe_optimizer, tensor_specs
+from lightning_swap.optim.planning.weights import common_device, refuse_unusual
+from lightning_swap.optim.ranks.sharding import Sharding
+from lightning_swap.optim.state.restoring import SavedState, refuse_other_shapes, restore
+from lightning_swap.optim.state.snapshot import Snapshot
+from lightning_swap.optim.state.state_view import StateView
+from lightning_swap.optim.step.gradients import GradientSwap, capture
+from lightning_swap.optim.step.pipeline import Participant, Update
+from lightning_swap.optim.step.stepper import (
+    Changes,
+    Member,
+    Stepper,
+    WatchfulStepper,
+    apply_changes,
+    members,
+    merge_changes,
+)
+from lightning_swap.optim.step.traffic import Traffic
+from lightning_swap.optim.storage.shelf import Shelf
+from lightning_swap.optim.summary import summary
+
+log = logging.getLogger(__name__)
+
+
+class Engine:
+    shelf: Shelf
+
+    def __init__(self, optimizer: Optimizer, cls: type[Optimizer], options: SwapOptions, sharding: Sharding) -> None:
+        self.cls = cls
+        self.options = options
+        self.sharding = sharding
+        self.traffic = Traffic()
+        self.schedule = Overlapped(self.traffic) if options.overlap else Immediate()
+        self.state = StateView(_weakly(self.idle_shelf))
+        self.gradient_norm: Tensor | None = None
+        """With `swap_gradients`: the last step's, before clipping."""
+        self._optimizer = weakref.ref(optimizer)
+        self._process = os.getpid()
+        self._steps_idle = False
+        self._gradient_swap: GradientSwap | None = None
+        self._snapshot: Snapshot | None = None
+        self._is_whole = True
+        self._summary = ""
+
+    @property
+    def optimizer(self) -> Optimizer:
+        optimizer = self._optimizer()
+        assert optimizer is not None
+        return optimizer
+
+    def step(self, **step_arguments: Any) -> None:
+        self.settle()
+        member_of = members(self.optimizer)
+        has_gradient = {parameter: parameter.grad is not None for parameter in member_of}
+        self.sharding.check_agreement(self.optimizer, has_gradient)
+        self._catch_up(member_of, has_gradient)
+        self.schedule.prepare(self.shelf)
+        participants = {
+            self.shelf.index_of[parameter]: self._participant(parameter, member)
+            for parameter, member in member_of.items()
+            if has_gradient[parameter] or self._steps_idle
+        }
+        self._note_gradient_norm(participants)
+        update = Update(self.shelf, self._stepper(step_arguments), participants, self.traffic)
+        del participants  # the update lets go of each gradient when it is done with it
+        self._is_whole = False
+        self.schedule.run(update, self._conclude)
+
+    def wait(self) -> None:
+        """Returns when no update is pending. Raises if the last one broke off."""
+        if os.getpid() != self._process:
+            raise SwapError("A swapped optimizer cannot be used in a forked process. Build the optimizer there.")
+        self.schedule.wait()
+        if not self._is_whole:
+            raise SwapError(
+                "An optimizer step or load broke off half-way, so some weights and state are newer than others. "
+                "They will be neither saved nor trained further. Resume from the last checkpoint."
+            )
+
+    def settle(self) -> None:
+        """Ends whatever still uses the shelf. With sharded state, every rank must call it."""
+        self.wait()
+        self.close_snapshot()
+
+    def idle_shelf(self) -> Shelf:
+        self.wait()
+        return self.shelf
+
+    def snapshot(self) -> SavedState:
+        """All ranks' state, as stand-ins that are valid until `close_snapshot` or the next step."""
+        self.settle()
+        self.shelf.synchronize()
+        parameters = list(members(self.optimizer))
+        self._snapshot = Snapshot(self.shelf, self.sharding.owners, {p: key for key, p in enumerate(parameters)})
+        states = {parameters[key]: state for key, state in self._snapshot.states.items()}
+        states.update(self.state.checked_out)
+        states = {parameter: states[parameter] for parameter in parameters if states.get(parameter)}
+        masters = {parameters[key]: master for key, master in self._snapshot.masters.items()}
+        return SavedState({**states, **self.state.common}, masters)
+
+    def close_snapshot(self) -> None:
+        snapshot, self._snapshot = self._snapshot, None
+        if snapshot is not None:
+            snapshot.close()
+
+    def start(self, saved: SavedState) -> None:
+        """Plans anew and takes over `saved`. State that does not belong is refused before anything is dropped."""
+        member_of = members(self.optimizer)
+        weights = {parameter: self.sharding.local(parameter) for parameter in member_of}
+        refuse_other_shapes(saved, self.cls, {parameter: weight.shape for parameter, weight in weights.items()})
+        wanted = [p for p in member_of if p.requires_grad or saved.states.get(p) or p in saved.masters]
+        device = common_device([weights[parameter] for parameter in wanted or member_of])
+        shelf = Shelf(self.options, device, self.sharding)
+        traits = self._probe(wanted, shelf, saved.states)
+
+        self._is_whole = False
+        self.rest()
+        self.shelf = shelf  # frees the old store before the new one is claimed
+        self._gradient_swap = None
+        self._place(wanted, traits)
+        self.state.checked_out = {}
+        self.state.common = {key: value for key, value in saved.states.items() if not isinstance(key, Tensor)}
+        with torch.no_grad():
+            restore(shelf, saved, self._stepper({}), member_of)
+        self._is_whole = True
+
+    def rest(self) -> None:
+        """Gives back the buffers, threads and hooks. The state stays, and the next step takes them again."""
+        if self._gradient_swap is not None:
+            self._gradient_swap.stop()
+        if hasattr(self, "shelf"):
+            self.shelf.rest()
+
+    def _catch_up(self, member_of: Mapping[Tensor, Member], has_gradient: Mapping[Tensor, bool]) -> None:
+        """Follows what the user has done since the last step: moved the model, added parameters, edited state."""
+        if not all(self.shelf.suits(parameter) for parameter in member_of if parameter in self.shelf.index_of):
+            self.start(self.snapshot())
+            self.close_snapshot()
+        edited = self.state.checked_out
+        new = [p for p in member_of if p not in self.shelf.index_of]
+        new = [p for p in new if has_gradient[p] or edited.get(p) or self._steps_idle]
+        if new:
+            common_device([*self.shelf.parameters[:1], *new])
+            self._place(new, self._probe(new, self.shelf, {**edited, **self.state.common}))
+        if edited:
+            self.shelf.write_states(edited)
+            self.state.checked_out = {}
+        if self._gradient_swap is not None:
+            self._gradient_swap.watch()
+
+    def _probe(self, parameters: Sequence[Tensor], shelf: Shelf, state: Mapping[Any, Any]) -> Traits:
+        known.refuse_unchunkable(self.optimizer, self.cls)
+        refuse_unusual([self.sharding.local(parameter) for parameter in (*shelf.parameters, *parameters)])
+        traits = probe_optimizer(self.optimizer, self.cls, parameters, self.options, shelf.device, state)
+        name = self.cls.__name__
+        if traits.draws_random_numbers and shelf.layout.world_size > 1:
+            raise SwapError(f"{name} draws random numbers, which sharding would reorder. Pass sharding='none'.")
+        if self.options.overlap and (traits.draws_random_numbers or traits.writes_to_groups):
+            raise overlap_refusal(f"{name} draws random numbers or writes to its groups, beside the forward pass")
+        if self.options.overlap and any(group.get("capturable") for group in self.optimizer.param_groups):
+            raise overlap_refusal("capturable=True is for CUDA graphs, which read weights where no hook sees it")
+        return traits
+
+    def _place(self, parameters: Sequence[Tensor], traits: Traits) -> None:
+        shelf = self.shelf
+        shelf.place(parameters, tensor_specs(self.optimizer, self.cls, parameters, traits, shelf.layout, self.sharding))
+        self._steps_idle |= traits.steps_idle
+        if self.options.swap_gradients and shelf.store is not None:
+            self._gradient_swap = self._gradient_swap or GradientSwap(shelf, self.traffic, _weakly(self.wait))
+            self._gradient_swap.watch()
+        line = summary(self.cls.__name__, shelf)
+        if line != self._summary and self.sharding.peers.rank == 0:
+            log.info(line)
+        self._summary = line
+
+    def _participant(self, parameter: Tensor, member: Member) -> Participant:
+        weight = self.sharding.local(parameter)
+        gradient = None if parameter.grad is None else self.sharding.local(parameter.grad)
+        if (
+            gradient is not None
+            and gradient.layout != torch.strided
+            and not issubclass(self.cls, torch.optim.SparseAdam)
+        ):
+            raise SwapError(
+                f"A parameter of shape {tuple(parameter.shape)} has a sparse gradient, which {self.cls.__name__} "
+                "cannot take in chunks. Build its layer with sparse=False, or give it a torch.optim.SparseAdam."
+            )
+        captured = None if gradient is None else capture(gradient, self._gradient_swap)
+        return Participant(parameter, member, weight.detach(), captured, type(weight), parameter.requires_grad)
+
+    def _note_gradient_norm(self, participants: Mapping[int, Participant]) -> None:
+        if self._gradient_swap is None:
+            return
+        norms = {who.parameter: who.gradient.norm for who in participants.values() if who.gradient is not None}
+        scale = getattr(self.optimizer, "grad_scale", None)  # a fused optimizer unscales by itself
+        self.gradient_norm = self.sharding.total_norm(norms) / (1 if scale is None else scale) if norms else None
+
+    def _stepper(self, step_arguments: dict[str, Any]) -> Stepper:
+        kind = Stepper if self.cls in known.TRUSTED else WatchfulStepper
+        return kind(self.optimizer, self.cls, self.state.common, **step_arguments)
+
+    def _conclude(self, changes_by_rank: list[Changes]) -> None:
+        merged: Changes = {}
+        for changes in changes_by_rank:
+            merge_changes(merged, changes, self.cls)
+        if merged:
+            apply_changes(merged, self.optimizer, self.state.common)
+        self._is_whole = True
+
+
+def _weakly(method: Any) -> Any:
+    """No reference cycle, so that a dropped optimizer frees its store at once."""
+    reference = weakref.WeakMethod(method)
+
+    def call() -> Any:
+        if (alive := reference()) is None:
+            raise SwapError("This value was in the store of an optimizer that no longer exists. Keep the optimizer.")
+        return alive()
+
+    return call

@@ -1,0 +1,1 @@
+"""Running the update during the next forward pass."""

@@ -1,0 +1,203 @@
+"""When an update runs: inside `step`, or in the background while the next forward pass begins."""
+
+import contextlib
+import functools
+import logging
+import os
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_forward_pre_hook
+
+from lightning_swap.optim import torch_internals
+from lightning_swap.optim.overlap import guards
+from lightning_swap.optim.overlap.forward_order import ForwardOrder
+from lightning_swap.optim.planning.layout import Chunk
+from lightning_swap.optim.step.gradients import HeldGradient
+from lightning_swap.optim.step.pipeline import Update
+from lightning_swap.optim.step.stepper import Changes
+from lightning_swap.optim.step.traffic import Traffic
+from lightning_swap.optim.storage.shelf import Shelf
+
+log = logging.getLogger(__name__)
+
+OnEnd = Callable[[list[Changes]], None]
+
+
+class Immediate:
+    """The update is over when `step` returns."""
+
+    def prepare(self, shelf: Shelf) -> None:
+        """Called before each step, when nothing has changed yet."""
+
+    def run(self, update: Update, on_end: OnEnd) -> None:
+        """`on_end` is called only if the update was whole."""
+        on_end(update.run())
+
+    def entering(self, module: nn.Module) -> None:
+        """Says that a module is about to run by another method than `forward`."""
+
+    def wait(self) -> None:
+        """Returns when no update is pending, and raises what went wrong in it."""
+
+
+class Overlapped(Immediate):
+    """A thread runs the update, in the order in which the forward pass needs the weights.
+
+    It does not wait to be asked, so every rank's collectives go on in the same order whatever its callbacks read.
+    """
+
+    def __init__(self, traffic: Traffic) -> None:
+        self._traffic = traffic
+        self._order = ForwardOrder()
+        self._ordered: tuple[weakref.ref[Shelf], int] | None = None
+        self._pending: _PendingUpdate | None = None
+        self._stream: Any = None
+        self._has_warned = False
+        _wait_before_fork().add(self)
+
+    def prepare(self, shelf: Shelf) -> None:
+        self._device = shelf.device
+        if self._ordered == (weakref.ref(shelf), len(shelf.parameters)):
+            return
+        self._order.stop_watching()
+        self._order.refuse_unguardable(shelf.index_of)
+        seen = [shelf.index_of[parameter] for parameter in self._order.parameters() if parameter in shelf.index_of]
+        agreed = shelf.sharding.owners.exchange("ordering the chunks", seen)[0]
+        shelf.reorder({index: place for place, index in enumerate(agreed)})
+        self._ordered = (weakref.ref(shelf), len(shelf.parameters))
+        self._stream = (
+            None if shelf.device.type == "cpu" else torch.get_device_module(shelf.device).Stream(shelf.device)
+        )
+
+    def run(self, update: Update, on_end: OnEnd) -> None:
+        if torch_internals.has_compiled_code():
+            if not self._has_warned:
+                log.warning("overlap=True is idle: code from torch.compile reads weights where no guard sees it.")
+            self._has_warned = True
+            super().run(update, on_end)
+            return
+        self._pending = _PendingUpdate(update, on_end, self._device, self._stream, self._traffic)
+        self._pending.cleanup.callback(register_module_forward_pre_hook(self._before_forward).remove)
+        self._pending.cleanup.enter_context(torch_internals.before_compiling(self.wait))
+        self._pending.start()
+
+    def entering(self, module: nn.Module) -> None:
+        self._order.note(module)
+        self._before_forward(module, ())
+
+    def wait(self) -> None:
+        if self._pending is not None:
+            pending = self._pending
+            pending.join()  # if this is interrupted, the update is still pending
+            self._pending = None
+            pending.conclude()
+
+    def _before_forward(self, module: nn.Module, args: object) -> None:
+        # A custom kernel gets its weights past `__torch_function__`.
+        if self._pending is not None:
+            for parameter in self._order.needs(module):
+                guards.release(parameter)
+
+
+class _PendingUpdate:
+    def __init__(self, update: Update, on_end: OnEnd, device: torch.device, stream: Any, traffic: Traffic) -> None:
+        self.cleanup = contextlib.ExitStack()
+        self._update: Update | None = update
+        self._on_end = on_end
+        self._device = device
+        self._stream = stream
+        self._api: Any = torch.get_device_module(device)
+        self._traffic = traffic
+        self._ready = {chunk: threading.Event() for chunk in update.chunks}
+        self._device_events: dict[Chunk, Any] = {}
+        self._last_chunk = {piece.index: chunk for chunk in update.chunks for piece in update.pieces(chunk)}
+        self._parameters = {index: who.parameter for index, who in update.participants.items()}
+        self._outcome: list[Changes] = []
+        self._failure: BaseException | None = None
+        # Under manual optimization the step runs inside autocast, which a new thread does not inherit.
+        self._autocast = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)
+        self._thread = threading.Thread(target=self._work, name="lightning-swap-update")
+
+    def start(self) -> None:
+        assert self._update is not None
+        # One more user of each weight's memory is the update itself.
+        aliased = [p for p in self._parameters.values() if torch_internals.count_aliases(p) > 1]
+        if self._stream is not None:
+            self._stream.wait_stream(self._api.current_stream(self._device))  # for backward and clipping
+            for who in self._update.participants.values():
+                if isinstance(who.gradient, HeldGradient) and not who.gradient.tensor.is_sparse:
+                    who.gradient.tensor.record_stream(self._stream)  # zero_grad may free it at any time
+        self._thread.start()
+        for index, parameter in self._parameters.items():
+            guards.guard(parameter, functools.partial(self._wait_for, self._last_chunk[index]))
+        for parameter in aliased:  # no guard sees a read through an alias
+            guards.release(parameter)
+
+    def join(self) -> None:
+        with self._traffic.stalled.lap():
+            if self._thread.ident is not None:
+                self._thread.join()
+            if self._stream is not None:
+                self._api.current_stream(self._device).wait_stream(self._stream)
+
+    def conclude(self) -> None:
+        self.cleanup.close()
+        for parameter in self._parameters.values():
+            guards.unguard(parameter)
+        if self._failure is not None:
+            raise self._failure
+        if self._update is None:
+            self._on_end(self._outcome)
+
+    def _wait_for(self, chunk: Chunk) -> None:
+        with self._traffic.stalled.lap():
+            self._ready[chunk].wait()
+            if self._failure is not None:
+                raise self._failure
+            if self._stream is not None:
+                self._api.current_stream(self._device).wait_event(self._device_events[chunk])
+
+    def _work(self) -> None:
+        assert self._update is not None
+        try:
+            with contextlib.ExitStack() as contexts:
+                if self._stream is not None:
+                    self._api.set_device(self._device)
+                    contexts.enter_context(self._api.stream(self._stream))
+                if self._autocast:
+                    contexts.enter_context(torch.autocast(self._device.type, self._autocast, cache_enabled=False))
+                self._outcome = self._update.run(self._on_ready)
+        except BaseException as error:
+            self._failure = error
+        self._update = None
+        for ready in self._ready.values():
+            ready.set()
+
+    def _on_ready(self, chunk: Chunk) -> None:
+        assert self._update is not None
+        if self._stream is not None:
+            self._device_events[chunk] = self._stream.record_event()
+        for piece in self._update.pieces(chunk):
+            if self._last_chunk[piece.index] is chunk:
+                del self._update.participants[piece.index]  # lets go of its gradient before backward makes the next
+        self._ready[chunk].set()
+
+
+@functools.cache
+def _wait_before_fork() -> "weakref.WeakSet[Overlapped]":
+    """A forked child, such as a DataLoader worker, would have the guards but not the thread that lifts them."""
+    schedules: weakref.WeakSet[Overlapped] = weakref.WeakSet()
+
+    def join_all() -> None:
+        for schedule in list(schedules):
+            if schedule._pending is not None:
+                schedule._pending.join()
+
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(before=join_all)
+    return schedules

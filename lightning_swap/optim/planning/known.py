@@ -1,0 +1,87 @@
+"""What is known about optimizer classes without trying them: how finely each may be cut, and which cannot be."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, optim
+from torch.optim import Optimizer
+
+from lightning_swap.optim import torch_internals
+from lightning_swap.optim.errors import SwapError
+from lightning_swap.optim.muon import MuonWithAdamW
+from lightning_swap.optim.options import check_choice
+from lightning_swap.optim.planning.layout import Cut
+from lightning_swap.optim.step.stepper import coupling_error, own_attributes
+from lightning_swap.optim.storage.records import State
+from lightning_swap.optim.tensors import leaves
+
+# Exact classes: a subclass may have added anything.
+ELEMENTWISE = (
+    optim.Adadelta,
+    optim.Adagrad,
+    optim.Adam,
+    optim.Adamax,
+    optim.AdamW,
+    optim.ASGD,
+    optim.NAdam,
+    optim.RAdam,
+    optim.RMSprop,
+    optim.Rprop,
+    optim.SGD,
+)
+TRUSTED = (*ELEMENTWISE, optim.Adafactor, optim.Muon, optim.SparseAdam, MuonWithAdamW)
+"""These step each tensor by itself, skip those without a gradient, and write to nothing else."""
+
+
+def declared_granularity(optimizer: Optimizer, cls: type[Optimizer]) -> Cut | None:
+    """What the user has promised by setting `swap_granularity` on the optimizer or on its exact class."""
+    declared = vars(optimizer).get("swap_granularity", vars(cls).get("swap_granularity"))
+    if declared is not None:
+        check_choice("swap_granularity", declared, ("element", "tensor"))
+    return declared
+
+
+def granularity(optimizer: Optimizer, cls: type[Optimizer], group: dict[str, Any]) -> Cut:
+    if declared := declared_granularity(optimizer, cls):
+        return declared
+    if cls is MuonWithAdamW:
+        return "matrix" if group["use_muon"] else "element"
+    return "element" if cls in ELEMENTWISE else "tensor"
+
+
+def finest_cut(wanted: Cut, weight: Tensor, working_dtype: torch.dtype, on_cpu: bool) -> Cut:
+    """How finely this weight can be cut with no change in the bits."""
+    if not weight.is_contiguous() or weight.dim() == 0 or working_dtype.is_complex:
+        return "tensor"
+    if wanted == "element" and on_cpu and working_dtype.itemsize < 4:
+        return "tensor"  # 16-bit CPU kernels round differently wherever two threads' shares meet
+    return "tensor" if wanted == "matrix" and weight.dim() < 3 else wanted
+
+
+def widen_initial_state(optimizer: Optimizer, cls: type[Optimizer], state: State) -> State:
+    """Adagrad's constructor has rounded its first sum to 16 bits, which it would not have done for a master."""
+    value = optimizer.defaults.get("initial_accumulator_value")
+    if issubclass(cls, optim.Adagrad) and value and "sum" in state and state["step"] == 0:
+        return {**state, "sum": torch.full_like(state["sum"], value, dtype=torch.float32)}
+    return state
+
+
+def refuse_unchunkable(optimizer: Optimizer, cls: type[Optimizer]) -> None:
+    name = cls.__name__
+    if issubclass(cls, optim.LBFGS):
+        raise coupling_error(cls, "its line search and history span all of them")
+    if inner := next(leaves(own_attributes(optimizer), Optimizer), None):
+        raise SwapError(
+            f"{name} wraps another optimizer ({type(inner).__name__}), so it cannot be stepped one chunk at a time. "
+            f"Use the {type(inner).__name__} by itself, or train without the swap."
+        )
+    if "step" in vars(optimizer) and not torch_internals.is_scheduler_wrapper(optimizer.step):
+        raise SwapError(
+            f"The `step` of this {name} has been replaced on the instance, which would bypass the swap. "
+            "Use register_step_pre_hook or register_step_post_hook, or a subclass."
+        )
+    if any(group.get("differentiable") for group in optimizer.param_groups):
+        raise SwapError(
+            f"{name}(differentiable=True) needs its state in the autograd graph, so that state cannot be swapped. "
+            "Leave differentiable out, or train without the swap."
+        )

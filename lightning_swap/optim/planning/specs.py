@@ -1,0 +1,65 @@
+"""Turns an optimizer into the specs that the layout is made from."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_swap.optim.options import SwapOptions
+from lightning_swap.optim.planning import known
+from lightning_swap.optim.planning.layout import FIELD_ALIGNMENT, Layout, TensorSpec
+from lightning_swap.optim.planning.probe import Probe, Traits
+from lightning_swap.optim.ranks.sharding import Sharding
+from lightning_swap.optim.step.masters import master_for
+from lightning_swap.optim.step.stepper import members
+from lightning_swap.optim.units import round_up
+
+
+def probe_optimizer(
+    optimizer: Optimizer,
+    cls: type[Optimizer],
+    parameters: Sequence[Tensor],
+    options: SwapOptions,
+    device: torch.device,
+    state: Mapping[Any, Any],
+) -> Traits:
+    dtypes = {p: master_for(p.dtype, options).working_dtype(p.dtype) for p in parameters}
+    return Probe(optimizer, cls, device, dtypes, state).run()
+
+
+def tensor_specs(
+    optimizer: Optimizer,
+    cls: type[Optimizer],
+    parameters: Sequence[Tensor],
+    traits: Traits,
+    layout: Layout,
+    sharding: Sharding,
+) -> list[TensorSpec]:
+    """Specs for more parameters, numbered on from those that the layout has."""
+    member_of = members(optimizer)
+    swaps_gradients = layout.options.swap_gradients and layout.destination != "none"
+    specs = []
+    for index, parameter in enumerate(parameters, start=len(layout.specs)):
+        weight = sharding.local(parameter)
+        master = master_for(weight.dtype, layout.options)
+        wanted = known.granularity(optimizer, cls, optimizer.param_groups[member_of[parameter].group])
+        cut = known.finest_cut(
+            sharding.cut(parameter, wanted), weight, master.working_dtype(weight.dtype), layout.on_cpu
+        )
+        state = traits.state[parameter]
+        others = [dtype.itemsize * math.prod(shape) for dtype, shape in state if shape != parameter.shape]
+        itemsizes = [dtype.itemsize for dtype, shape in state if shape == parameter.shape]
+        spec = TensorSpec(
+            index=index,
+            shape=tuple(weight.shape),
+            cut=cut,
+            state_itemsizes=(*itemsizes, *master.stored_itemsizes),
+            other_state_bytes=sum(round_up(nbytes, FIELD_ALIGNMENT) for nbytes in others),
+            gradient_itemsize=weight.element_size() if swaps_gradients else 0,
+            replicated=sharding.is_replicated(parameter),
+        )
+        specs.append(spec)
+    return specs

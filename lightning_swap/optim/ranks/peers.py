@@ -1,0 +1,74 @@
+"""The side channel on which ranks compare notes. It is a gloo group of its own, so it never waits for the device."""
+
+import pickle
+import zlib
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from lightning_swap.optim.errors import SwapError
+
+
+class Peers:
+    """A rank on its own."""
+
+    rank = 0
+    world_size = 1
+    group: Any = None
+
+    def exchange(self, purpose: str, note: Any) -> list[Any]:
+        """Every rank's note. All ranks must call this for the same purpose."""
+        return [note]
+
+    def share_outcome(self, purpose: str, failure: BaseException | None, note: Any = None) -> list[Any]:
+        """Like `exchange`, but if any rank has failed, every rank raises with the cause."""
+        message = None if failure is None else f"{type(failure).__name__}: {failure}"
+        try:
+            outcomes = self.exchange(purpose, (message, note))
+        except SwapError:
+            if failure is None:
+                raise
+        if failure is not None:
+            raise failure
+        for rank, (message, _) in enumerate(outcomes):
+            if message is not None:
+                raise SwapError(f"Rank {rank} failed while {purpose}. {message}")
+        return [note for _, note in outcomes]
+
+
+class GlooPeers(Peers):
+    """All ranks of the default process group. Each must construct it."""
+
+    def __init__(self, timeout: timedelta | None = None) -> None:
+        self.rank = dist.get_rank()
+        self.world_size = dist.get_world_size()
+        self.group = dist.new_group(backend="gloo", timeout=timeout)
+
+    def exchange(self, purpose: str, note: Any) -> list[Any]:
+        try:
+            entries = self._gather((purpose, note))
+        except RuntimeError as error:
+            raise SwapError(
+                f"Rank {self.rank} lost the other ranks while {purpose}: one has failed, or is doing something else. "
+                "Every rank must call optimizer.step(), optimizer.state_dict() and trainer.save_checkpoint()."
+            ) from error
+        for rank, (other, _) in enumerate(entries):
+            if other != purpose:
+                raise SwapError(
+                    f"Rank {self.rank} is {purpose} while rank {rank} is {other}. The state is sharded, so every rank "
+                    "must call optimizer.step(), optimizer.state_dict() and trainer.save_checkpoint()."
+                )
+        return [note for _, note in entries]
+
+    def _gather(self, entry: Any) -> list[Any]:
+        # All ranks nearly always say the same, which one small reduction shows.
+        data = pickle.dumps(entry)
+        digest = zlib.crc32(data) << 30 ^ zlib.adler32(data)
+        extremes = torch.tensor([digest, -digest], device="cpu")
+        dist.all_reduce(extremes, dist.ReduceOp.MAX, self.group)
+        entries = [entry] * self.world_size
+        if extremes.sum() != 0:
+            dist.all_gather_object(entries, entry, self.group)
+        return entries

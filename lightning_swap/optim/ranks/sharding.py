@@ -1,0 +1,163 @@
+"""How an optimizer's work is shared among ranks: not at all, or ZeRO-style, with each chunk updated by one rank."""
+
+from collections import deque
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_swap.optim.errors import SwapError
+from lightning_swap.optim.planning.layout import Chunk, Cut
+from lightning_swap.optim.ranks.peers import Peers
+from lightning_swap.optim.step.stepper import Loan, Stepper
+from lightning_swap.optim.tensors import as_bytes, is_dense
+
+SMALL_MESSAGE = 256 * 2**10
+"""Weights below this size travel together, since each collective has a fixed cost."""
+
+
+class Publisher:
+    """Brings each updated chunk to the other ranks. Here there are none."""
+
+    def __init__(self, on_ready: Callable[[Chunk], None]) -> None:
+        self._on_ready = on_ready
+
+    def send(self, chunk: Chunk, weights: list[Tensor]) -> None:
+        """Every rank calls this for every chunk, in the same order; the owner, after its update."""
+        self._on_ready(chunk)
+
+    def finish(self) -> None:
+        """Returns when every chunk is ready."""
+
+
+class Sharding:
+    """Each rank keeps and updates all of its optimizer's state. Peers only tell each other of failures."""
+
+    def __init__(self, peers: Peers | None = None) -> None:
+        self.peers = peers or Peers()
+
+    @property
+    def owners(self) -> Peers:
+        """The ranks that chunks are dealt to."""
+        return Peers()
+
+    def local(self, tensor: Tensor) -> Tensor:
+        """This rank's memory of a parameter or a gradient."""
+        return tensor
+
+    def set_gradient(self, parameter: Tensor, local_gradient: Tensor) -> None:
+        parameter.grad = local_gradient
+
+    def is_replicated(self, parameter: Tensor) -> bool:
+        return True
+
+    def cut(self, parameter: Tensor, wanted: Cut) -> Cut:
+        return wanted
+
+    def total_norm(self, local_norms: Mapping[Tensor, Tensor]) -> Tensor:
+        return torch.linalg.vector_norm(torch.stack([norm.float() for norm in local_norms.values()]))
+
+    def check_agreement(self, optimizer: Optimizer, has_gradient: Mapping[Tensor, bool]) -> None:
+        """Raises, before any weight changes, if the ranks are not about to take the same step."""
+
+    def update(self, stepper: Stepper, loans: Sequence[Loan]) -> None:
+        stepper.update(loans)
+
+    def publisher(self, on_ready: Callable[[Chunk], None]) -> Publisher:
+        return Publisher(on_ready)
+
+
+class ZeroSharding(Sharding):
+    """For replicated weights with averaged gradients: each chunk's owner updates it and broadcasts the weights."""
+
+    def __init__(self, peers: Peers, replicated: Collection[Tensor], group: Any = None) -> None:
+        super().__init__(peers)
+        self._replicated = replicated
+        self._group = group
+
+    @property
+    def owners(self) -> Peers:
+        return self.peers
+
+    def is_replicated(self, parameter: Tensor) -> bool:
+        return parameter in self._replicated
+
+    def check_agreement(self, optimizer: Optimizer, has_gradient: Mapping[Tensor, bool]) -> None:
+        plan: dict[str, Any] = {
+            f"{key!r} of parameter group {index}": repr(value)
+            for index, group in enumerate(optimizer.param_groups)
+            for key, value in group.items()
+            if key != "params" and _is_number(value)
+        }
+        plan["the set of parameters with a gradient"] = bytes(has_gradient.values())
+        plans = self.peers.exchange("starting an optimizer step", plan)
+        for rank, other in enumerate(plans):
+            if other != plans[0]:
+                what = next(key for key in {**plans[0], **other} if plans[0].get(key) != other.get(key))
+                raise SwapError(
+                    f"Ranks 0 and {rank} disagree on {what}, so they cannot share one optimizer step (under plain DDP "
+                    "their weights would drift apart). Make it the same on all ranks: for example, log a metric that a "
+                    "scheduler monitors with sync_dist=True. Or pass sharding='none'."
+                )
+
+    def publisher(self, on_ready: Callable[[Chunk], None]) -> Publisher:
+        return _Broadcaster(on_ready, self.peers, self._group)
+
+
+class _Broadcaster(Publisher):
+    def __init__(self, on_ready: Callable[[Chunk], None], peers: Peers, group: Any) -> None:
+        super().__init__(on_ready)
+        self._rank = peers.rank
+        self._group = group
+        # Two rounds may be under way, so a rank updates its next chunk while the last ones travel.
+        self._window = 2 * peers.world_size
+        self._in_flight: deque[tuple[Chunk, list[Any], Callable[[], None]]] = deque()
+
+    def send(self, chunk: Chunk, weights: list[Tensor]) -> None:
+        if chunk.owner is None:
+            weights = []
+        large = [weight for weight in weights if weight.nbytes >= SMALL_MESSAGE and is_dense(weight)]
+        small = [weight for weight in weights if weight.nbytes < SMALL_MESSAGE or not is_dense(weight)]
+        # As bytes, which every backend can send whatever the dtype.
+        messages = [as_bytes(weight) for weight in large]
+        parcel, unpack = self._parcel(small, is_sender=chunk.owner == self._rank)
+        works = [dist.broadcast(data, chunk.owner, self._group, async_op=True) for data in messages + parcel]
+        self._in_flight.append((chunk, works, unpack))
+        self._receive(self._window)
+
+    def finish(self) -> None:
+        self._receive(0)
+
+    def _receive(self, keep: int) -> None:
+        while len(self._in_flight) > keep:
+            chunk, works, unpack = self._in_flight.popleft()
+            for work in works:
+                work.wait()
+            unpack()
+            self._on_ready(chunk)
+
+    def _parcel(self, weights: list[Tensor], is_sender: bool) -> tuple[list[Tensor], Callable[[], None]]:
+        """At most one message for all of `weights`, and what to do once it has arrived."""
+        weights = sorted((w for w in weights if w.numel()), key=Tensor.element_size, reverse=True)  # keeps all aligned
+        if not weights:
+            return [], lambda: None
+        if is_sender:
+            parcel = torch.cat([as_bytes(weight.contiguous()) for weight in weights])
+        else:
+            parcel = torch.empty(sum(w.nbytes for w in weights), dtype=torch.uint8, device=weights[0].device)
+
+        def unpack() -> None:
+            for weight, data in zip(weights, parcel.split([w.nbytes for w in weights]), strict=True):
+                if not is_sender:
+                    weight.copy_(data.view(weight.dtype).view(weight.shape))
+
+        return [parcel], unpack
+
+
+def _is_number(value: Any) -> bool:
+    if isinstance(value, tuple | list):
+        return all(map(_is_number, value))
+    return isinstance(value, int | float)

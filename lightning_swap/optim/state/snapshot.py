@@ -1,0 +1,173 @@
+"""The whole state of an optimizer, as stand-ins that fetch their values from the store, or from another rank's."""
+
+import functools
+import math
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from lightning_swap.optim.errors import SwapError
+from lightning_swap.optim.planning.layout import Piece
+from lightning_swap.optim.ranks.peers import Peers
+from lightning_swap.optim.state.stand_in import Source, StandIn
+from lightning_swap.optim.storage.records import Extra, Field, Record, State, SwappedRecord, is_bulk
+from lightning_swap.optim.storage.shelf import Shelf
+from lightning_swap.optim.tensors import as_bytes, dense, dense_stride, from_bytes, leaves, map_leaves, piece_of
+
+CPU = torch.device("cpu")
+REQUEST, REPLY = 1, 2
+STOP = -1
+
+
+@dataclass(frozen=True)
+class Part:
+    """One piece of one state tensor, and the ticket with which its rank hands it out."""
+
+    rank: int
+    ticket: int
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+
+
+class SavedTensor(Source):
+    def __init__(self, parts: list[Part], shape: tuple[int, ...], fetch: Callable[[Part], Tensor]) -> None:
+        stride = parts[0].stride if len(parts) == 1 else torch.empty(shape, device="meta").stride()
+        super().__init__(parts[0].dtype, shape, stride, CPU)
+        self.readers = [functools.partial(fetch, part) for part in parts]
+        """Each gives the next stretch of the tensor's memory, as bytes."""
+
+    def read(self) -> Tensor:
+        if len(self.readers) == 1:
+            return from_bytes(self.readers[0](), self.dtype, self.shape, self.stride)
+        tensor = torch.empty(self.shape, dtype=self.dtype, device=CPU)
+        rest = as_bytes(tensor)
+        for reader in self.readers:
+            data = reader()
+            rest[: len(data)] = data
+            rest = rest[len(data) :]
+        return tensor
+
+
+class Snapshot:
+    """Valid until `close`. All of `owners` make one and close it; in between, any of them may read anything."""
+
+    def __init__(self, shelf: Shelf, owners: Peers, keys: Mapping[Tensor, int]) -> None:
+        """`keys` numbers the parameters, the same way on every rank."""
+        self._shelf = shelf
+        self._owners = owners
+        self._readers: list[Callable[[], Tensor]] = []
+        self._is_open = True
+        self._asking = threading.Lock()
+        pieces: dict[int, dict[int, tuple[Piece, State]]] = defaultdict(dict)
+        own = list(self._describe(keys))
+        for described in [own, *owners.exchange("gathering the optimizer's state", own)]:
+            for key, piece, state in described:
+                pieces[key].setdefault(piece.start, (piece, state))
+        joined = {key: self._join([pieces[key][start] for start in sorted(pieces[key])]) for key in sorted(pieces)}
+        self.masters: dict[int, Tensor] = {k: s.pop(Extra.MASTER) for k, s in joined.items() if Extra.MASTER in s}
+        self.states: dict[int, State] = {key: state for key, state in joined.items() if state}
+        self._server = threading.Thread(target=self._serve, name="lightning-swap-serve", daemon=True)
+        if owners.world_size > 1:
+            self._server.start()
+
+    def close(self) -> None:
+        if not self._is_open:
+            return
+        self._is_open = False
+        if self._owners.world_size > 1:
+            self._owners.exchange("waiting for the optimizer's state to be read", None)
+            # A rank cannot send to itself, so each stops its neighbour's thread.
+            self._send(_number(STOP), (self._owners.rank + 1) % self._owners.world_size, REQUEST)
+            self._server.join()
+        self._readers.clear()
+
+    def _describe(self, keys: Mapping[Tensor, int]) -> Iterator[tuple[int, Piece, State]]:
+        for record in self._shelf.records.values():
+            for piece, state in record.contents.items():
+                if (parameter := self._shelf.parameters[piece.index]) in keys:
+                    offer = functools.partial(self._offer, record, piece)
+                    offered = {k: map_leaves(functools.partial(offer, k), v, Field | Tensor) for k, v in state.items()}
+                    yield keys[parameter], piece, offered
+
+    def _offer(self, record: Record, piece: Piece, key: Any, leaf: Field | Tensor) -> Part | Tensor:
+        if isinstance(leaf, Tensor) and not is_bulk(leaf) and key is not Extra.MASTER:
+            return leaf.detach().to(CPU, copy=True)
+
+        def read() -> Tensor:
+            if isinstance(leaf, Field):
+                assert isinstance(record, SwappedRecord)
+                tensor = record.read_field(leaf)
+            else:
+                tensor = dense(leaf.detach()).to(CPU, copy=True)
+            if key is Extra.MASTER:
+                weight = piece_of(self._shelf.sharding.local(self._shelf.parameters[piece.index]).detach(), piece)
+                tensor = torch.empty_like(tensor, dtype=dtype).copy_(
+                    self._shelf.masters[piece.index].export(weight, tensor)
+                )
+            return as_bytes(tensor)
+
+        dtype = torch.float32 if key is Extra.MASTER else leaf.dtype
+        self._readers.append(read)
+        stride = leaf.stride if isinstance(leaf, Field) else dense_stride(leaf)
+        return Part(self._owners.rank, len(self._readers) - 1, dtype, tuple(leaf.shape), stride)
+
+    def _join(self, pieces: list[tuple[Piece, State]]) -> State:
+        first, state = pieces[0]
+        columns = zip(*(leaves(state, Part) for _, state in pieces), strict=True)
+
+        def stand_in(part: Part) -> StandIn:
+            parts = list(next(columns))
+            if first.is_whole or part.shape != first.shape:
+                return StandIn(SavedTensor([part], part.shape, self._fetch))
+            return StandIn(SavedTensor(parts, first.spec.shape, self._fetch))
+
+        return map_leaves(stand_in, state, Part)
+
+    def _fetch(self, part: Part) -> Tensor:
+        if not self._is_open:
+            raise SwapError(
+                "This tensor belongs to a checkpoint that has been written, and the optimizer has moved on. "
+                "To keep optimizer state from on_save_checkpoint, `.clone()` it there."
+            )
+        if part.rank == self._owners.rank:
+            return self._readers[part.ticket]()
+        with self._asking:
+            self._send(_number(part.ticket), part.rank, REQUEST)
+            error_length = int(self._receive(_number(0), part.rank))
+            nbytes = error_length or math.prod(part.shape) * part.dtype.itemsize
+            data = self._receive(torch.empty(nbytes, dtype=torch.uint8, device=CPU), part.rank)
+        if error_length:
+            raise SwapError(f"Rank {part.rank} could not read its state. {bytes(data.tolist()).decode()}")
+        return data
+
+    def _serve(self) -> None:
+        ticket = _number(0)
+        while True:
+            asker = dist.recv(ticket, group=self._owners.group, tag=REQUEST)
+            if int(ticket) == STOP:
+                return
+            try:
+                data, error_length = self._readers[int(ticket)](), 0
+            except Exception as error:
+                data = torch.tensor(list(f"{type(error).__name__}: {error}".encode()), dtype=torch.uint8, device=CPU)
+                error_length = len(data)
+            self._send(_number(error_length), asker, REPLY)
+            self._send(data, asker, REPLY)
+
+    def _send(self, tensor: Tensor, rank: int, tag: int) -> None:
+        dist.send(tensor, rank, self._owners.group, tag)
+
+    def _receive(self, tensor: Tensor, rank: int) -> Tensor:
+        dist.recv(tensor, rank, self._owners.group, REPLY)
+        return tensor
+
+
+def _number(value: int) -> Tensor:
+    return torch.tensor([value], device=CPU)

@@ -1,0 +1,91 @@
+"""A tensor whose values are somewhere else, and come when an operation needs them."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_swap.optim import torch_internals
+from lightning_swap.optim.tensors import leaves, map_leaves
+
+aten = torch.ops.aten
+
+
+class Source(ABC):
+    """Where a stand-in's values are."""
+
+    def __init__(self, dtype: torch.dtype, shape: tuple[int, ...], stride: tuple[int, ...], device: torch.device):
+        self.dtype, self.shape, self.stride, self.device = dtype, shape, stride, device
+        self.kept: Tensor | None = None
+        """The real tensor, once someone may have written to it or holds a view of it."""
+
+    @abstractmethod
+    def read(self) -> Tensor: ...
+
+    def value(self) -> Tensor:
+        if self.kept is not None:
+            return self.kept
+        with torch.inference_mode(False), torch.no_grad():
+            return self.read()
+
+    def keep(self) -> Tensor:
+        self.kept = self.value()
+        return self.kept
+
+    def shortcut(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The operator's result, if it can be had without keeping the values. Otherwise `NotImplemented`."""
+        return NotImplemented
+
+
+class StandIn(Tensor):
+    """Reading it fetches the values for that one operation. Writing to it, or viewing it, fetches them for good."""
+
+    source: Source
+    __torch_function__ = torch_internals.disabled_torch_function  # type: ignore[assignment]
+
+    def __new__(cls, source: Source) -> "StandIn":
+        tensor = torch_internals.tensor_without_data(cls, source.dtype, source.shape, source.stride, source.device)
+        tensor.source = source
+        return tensor
+
+    @classmethod
+    def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
+        if operator in (aten.detach.default, aten.alias.default):
+            return StandIn(args[0].source)
+        first = next(leaves((args, kwargs), StandIn))
+        if (result := first.source.shortcut(operator, args, kwargs)) is not NotImplemented:
+            return result
+        for tensor in leaves(torch_internals.written_arguments(operator, args, kwargs), StandIn):
+            tensor.source.keep()
+        args, kwargs = resolve((args, kwargs))
+        return operator(*args, **kwargs)
+
+    # These do not go through the dispatcher.
+
+    def tolist(self) -> Any:
+        return self.source.value().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.source.keep().numpy(force=force)
+
+    def data_ptr(self) -> int:
+        return self.source.keep().data_ptr()
+
+    def untyped_storage(self) -> torch.UntypedStorage:
+        return self.source.keep().untyped_storage()
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return self.clone()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.source.value().__reduce_ex__(protocol)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        return repr(self.source.value())
+
+
+def resolve(value: Any) -> Any:
+    """Nested containers, with real tensors in place of stand-ins."""
+    return map_leaves(lambda tensor: tensor.source.value(), value, StandIn)

@@ -1,0 +1,66 @@
+"""`optimizer.state`, for code that reads or edits the state between steps."""
+
+from collections.abc import Callable, Iterator, MutableMapping
+from typing import Any
+
+from torch import Tensor
+
+from lightning_swap.optim.errors import SwapError
+from lightning_swap.optim.storage.records import State
+from lightning_swap.optim.storage.shelf import Shelf
+
+
+class StateView(MutableMapping[Any, Any]):
+    """Looking a parameter up checks its state out, as ordinary tensors. The next step checks it in, edits and all."""
+
+    def __init__(self, idle_shelf: Callable[[], Shelf]) -> None:
+        self._idle_shelf = idle_shelf
+        self.checked_out: dict[Tensor, State] = {}
+        self.common: State = {}
+        """Entries that belong to no parameter."""
+
+    def __getitem__(self, key: Any) -> Any:
+        if not isinstance(key, Tensor):
+            return self.common[key]
+        if key not in self.checked_out:
+            self.checked_out[key] = self._shelf().read_state(key)
+        return self.checked_out[key]
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self._shelf()
+        (self.checked_out if isinstance(key, Tensor) else self.common)[key] = value
+
+    def __delitem__(self, key: Any) -> None:
+        if isinstance(key, Tensor):
+            self[key] = {}
+        else:
+            del self.common[key]
+
+    def __contains__(self, key: Any) -> bool:
+        if not isinstance(key, Tensor):
+            return key in self.common
+        return bool(self.checked_out[key]) if key in self.checked_out else self._shelf().has_state(key)
+
+    def __iter__(self) -> Iterator[Any]:
+        parameters = dict.fromkeys([*self._shelf().parameters, *self.checked_out])
+        return iter([*filter(self.__contains__, parameters), *self.common])
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def get(self, key: Any, default: Any = None) -> Any:
+        return self[key] if key in self else default  # noqa: SIM401
+
+    def clear(self) -> None:
+        # Needs no reading, so it works on sharded state too.
+        self.checked_out = {parameter: {} for parameter in self._idle_shelf().parameters}
+        self.common.clear()
+
+    def _shelf(self) -> Shelf:
+        shelf = self._idle_shelf()
+        if shelf.layout.world_size > 1:
+            raise SwapError(
+                "optimizer.state is sharded: no rank has all of a parameter's state. Call optimizer.state_dict() and "
+                "optimizer.load_state_dict() on every rank instead, or pass sharding='none'."
+            )
+        return shelf

@@ -1,0 +1,169 @@
+"""One optimizer step, chunk by chunk: while one chunk is updated, the next ones load and the last ones are stored."""
+
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.profiler import record_function
+
+from lightning_swap.optim import torch_internals
+from lightning_swap.optim.planning.layout import Chunk, Piece
+from lightning_swap.optim.planning.probe import marks
+from lightning_swap.optim.step.gradients import Gradient
+from lightning_swap.optim.step.stepper import Changes, Loan, Member, Stepper
+from lightning_swap.optim.step.traffic import Traffic
+from lightning_swap.optim.storage.records import Extra, State
+from lightning_swap.optim.storage.shelf import Shelf
+from lightning_swap.optim.storage.stores import Span
+from lightning_swap.optim.tensors import piece_of
+
+
+class Participant(NamedTuple):
+    """A parameter as it was when `step` was called. The update looks at nothing else of it."""
+
+    parameter: Tensor
+    member: Member
+    weight: Tensor
+    gradient: Gradient | None
+    tensor_class: type[Tensor]
+    requires_grad: bool
+
+
+class Update:
+    def __init__(self, shelf: Shelf, stepper: Stepper, participants: Mapping[int, Participant], traffic: Traffic):
+        self.participants = dict(participants)
+        self.chunks = [chunk for chunk in shelf.layout.chunks if self.pieces(chunk)]
+        self._shelf = shelf
+        self._stepper = stepper
+        self._traffic = traffic
+
+    def pieces(self, chunk: Chunk) -> list[Piece]:
+        return [piece for piece in chunk.pieces if piece.index in self.participants]
+
+    @torch.no_grad()
+    def run(self, on_ready: Callable[[Chunk], None] = lambda chunk: None) -> list[Changes]:
+        """Calls `on_ready` once a chunk's weights are final. Returns what each rank's optimizer wrote to its groups."""
+        sharding = self._shelf.sharding
+        failure = None
+        publisher = sharding.publisher(lambda chunk: None if failure else on_ready(chunk))
+        remaining = deque(self.chunks)
+        with self._traffic.updating.lap():
+            try:
+                for _ in self._update_own_chunks():
+                    chunk = remaining.popleft()
+                    with record_function("swap/publish"):
+                        publisher.send(chunk, self._weights(chunk))
+            except Exception as error:
+                failure = error
+            # After a failure, keep in step with the other ranks until they can be told.
+            for chunk in remaining:
+                publisher.send(chunk, self._weights(chunk))
+            with record_function("swap/publish"):
+                publisher.finish()
+        self._traffic.steps += 1
+        return sharding.peers.share_outcome("taking an optimizer step", failure, self._stepper.changes)
+
+    def _update_own_chunks(self) -> Iterator[None]:
+        """Yields after each chunk, this rank's or not."""
+        owns = self._shelf.layout.owns
+        loads = [self._loads(chunk) for chunk in self.chunks if owns(chunk) and self._needs_slot(chunk)]
+        conveyor = _Conveyor(self._shelf, loads, self._traffic)
+        for chunk in self.chunks:
+            if owns(chunk) and self._needs_slot(chunk):
+                conveyor.give_back(self._update(chunk, conveyor.take()))
+            elif owns(chunk):
+                self._update(chunk, None)
+            yield
+        self._stepper.update([])  # counters in groups move even if nothing has a gradient
+        conveyor.finish()
+
+    def _update(self, chunk: Chunk, slot: Tensor | None) -> list[Span]:
+        """Returns what must be stored. A slot has the chunk's gradients first, then its state."""
+        record = self._shelf.record(chunk)
+        room = None if slot is None else slot[chunk.gradient_bytes :]
+        contents = record.unpack(room)
+        offsets = _gradient_offsets(chunk)
+        loans = {p: self._lend(p, contents.get(p, {}), slot, offsets[p]) for p in self.pieces(chunk)}
+        with record_function("swap/update"):
+            self._shelf.sharding.update(self._stepper, list(loans.values()))
+        for piece, loan in loans.items():
+            loan.tensor.grad = None
+            master = self._shelf.masters[piece.index].settle(self._weight(piece), loan.tensor.detach())
+            contents[piece] = loan.state if master is None else {**loan.state, Extra.MASTER: master}
+        return record.spans(chunk.gradient_bytes) if record.pack(contents, room) else []
+
+    def _lend(self, piece: Piece, state: State, slot: Tensor | None, gradient_offset: int) -> Loan:
+        who = self.participants[piece.index]
+        working = self._shelf.masters[piece.index].lend(self._weight(piece), state.pop(Extra.MASTER, None))
+        # The class counts: torch picks its foreach kernels by it.
+        tensor = torch_internals.alias_as(who.tensor_class, working, who.requires_grad)
+        vars(tensor).update(marks(who.parameter))
+        if who.gradient is not None:
+            tensor.grad = who.gradient.lend(piece, slot, gradient_offset).to(working.dtype)
+        return Loan(who.parameter, who.member, tensor, state)
+
+    def _loads(self, chunk: Chunk) -> list[Span]:
+        spans = self._shelf.record(chunk).spans(chunk.gradient_bytes)
+        for piece, offset in _gradient_offsets(chunk).items():
+            if (who := self.participants.get(piece.index)) and who.gradient is not None:
+                spans += who.gradient.spans(piece, offset)
+        return spans
+
+    def _needs_slot(self, chunk: Chunk) -> bool:
+        has_swapped_state = chunk not in self._shelf.layout.resident and chunk.state_bytes > 0
+        return has_swapped_state or chunk.gradient_bytes > 0 or self._shelf.record(chunk).nbytes > 0
+
+    def _weight(self, piece: Piece) -> Tensor:
+        return piece_of(self.participants[piece.index].weight, piece)
+
+    def _weights(self, chunk: Chunk) -> list[Tensor]:
+        return [self._weight(piece) for piece in self.pieces(chunk)] if chunk.owner is not None else []
+
+
+class _Conveyor:
+    """Passes a list of loads through the ring, with as many under way as there are slots."""
+
+    def __init__(self, shelf: Shelf, loads: list[list[Span]], traffic: Traffic) -> None:
+        self._loads = deque(loads)
+        self._traffic = traffic
+        self._loading: deque[int] = deque()
+        self._is_used = bool(loads)
+        if self._is_used:
+            shelf.fit_ring()
+            self._ring = shelf.ring()
+            self._ring.flush()
+            for slot in range(len(self._ring.slots)):
+                self._load_next(slot)
+
+    def take(self) -> Tensor:
+        with record_function("swap/wait"), self._traffic.waiting.lap():
+            return self._ring.take(self._loading[0])
+
+    def give_back(self, stores: list[Span]) -> None:
+        slot = self._loading.popleft()
+        with record_function("swap/store"):
+            self._ring.store(slot, stores)
+        self._traffic.bytes_written += sum(span.nbytes for span in stores)
+        self._load_next(slot)
+
+    def finish(self) -> None:
+        """A step is over when its last store is, so that a disk error belongs to the step that caused it."""
+        if self._is_used:
+            with record_function("swap/wait"), self._traffic.waiting.lap():
+                self._ring.flush()
+
+    def _load_next(self, slot: int) -> None:
+        if self._loads:
+            spans = self._loads.popleft()
+            with record_function("swap/load"):
+                self._ring.load(slot, spans)
+            self._traffic.bytes_read += sum(span.nbytes for span in spans)
+            self._loading.append(slot)
+
+
+def _gradient_offsets(chunk: Chunk) -> dict[Piece, int]:
+    sizes = (piece.spec.gradient_bytes(piece.numel) for piece in chunk.pieces)
+    return dict(zip(chunk.pieces, itertools.accumulate(sizes, initial=0), strict=False))

@@ -1,0 +1,1 @@
+"""Where state rests between steps, and how it travels to the device and back."""

@@ -1,0 +1,103 @@
+"""Small tensor helpers that the whole engine shares."""
+
+import copy
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_swap.optim.planning.layout import Piece
+
+
+def map_leaves(function: Callable[[Any], Any], value: Any, kind: Any = Tensor) -> Any:
+    """Copies nested containers, with `function` applied to each leaf of that kind."""
+    if isinstance(value, kind):
+        return function(value)
+    if isinstance(value, dict):
+        mapped = copy.copy(value)  # keeps the class, and attributes such as a state dict's metadata
+        mapped.update({key: map_leaves(function, item, kind) for key, item in value.items()})
+        return mapped
+    if type(value) in (list, tuple):
+        return type(value)(map_leaves(function, item, kind) for item in value)
+    if type(value) is deque:
+        return deque((map_leaves(function, item, kind) for item in value), value.maxlen)
+    return value
+
+
+def leaves(value: Any, kind: Any = Tensor) -> Iterator[Any]:
+    if isinstance(value, kind):
+        yield value
+    elif isinstance(value, dict) or type(value) in (list, tuple, deque):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from leaves(item, kind)
+
+
+def same_bits(first: Any, second: Any) -> bool:
+    """Compares nested values. Objects that define no equality count as the same when their classes are."""
+    if first is second:
+        return True
+    if isinstance(first, Tensor) and isinstance(second, Tensor):
+        alike = first.dtype == second.dtype and first.shape == second.shape
+        return alike and torch.equal(*(as_bytes(tensor.detach().cpu().contiguous()) for tensor in (first, second)))
+    if type(first) is not type(second):
+        return False
+    if isinstance(first, dict):
+        return first.keys() == second.keys() and all(same_bits(first[key], second[key]) for key in first)
+    if isinstance(first, list | tuple | deque):
+        return len(first) == len(second) and all(map(same_bits, first, second))
+    return type(first).__eq__ is object.__eq__ or repr(first) == repr(second)
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Whether the elements fill a stretch of memory, in any order of the dimensions."""
+    if tensor.is_contiguous():
+        return True
+    return tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True)).is_contiguous()
+
+
+def dense(tensor: Tensor) -> Tensor:
+    return tensor if is_dense(tensor) else tensor.contiguous()
+
+
+def dense_stride(tensor: Tensor) -> tuple[int, ...]:
+    """The strides of a dense copy. Reads no values."""
+    like = torch.empty_strided(tensor.shape, tensor.stride(), device="meta")
+    return dense(like).stride()
+
+
+def as_bytes(tensor: Tensor) -> Tensor:
+    """The memory of a dense tensor."""
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
+def from_bytes(data: Tensor, dtype: torch.dtype, shape: tuple[int, ...], stride: tuple[int, ...]) -> Tensor:
+    return data.view(dtype).as_strided(shape, stride)
+
+
+def piece_of(tensor: Tensor, piece: Piece) -> Tensor:
+    """The piece's part of a tensor that has its parameter's shape: a view, if that tensor is contiguous."""
+    return tensor if piece.is_whole else tensor.reshape(-1)[piece.start : piece.stop].view(piece.shape)
+
+
+def slice_state(state: dict[Any, Any], piece: Piece) -> dict[Any, Any]:
+    """A piece's part of its parameter's state. Each piece gets step counts of its own."""
+
+    def part(tensor: Tensor) -> Tensor:
+        return piece_of(tensor, piece) if tensor.dim() > 0 and tensor.shape == piece.spec.shape else tensor.clone()
+
+    return map_leaves(part, state)
+
+
+def join_states(states: list[dict[Any, Any]], first: Piece) -> dict[Any, Any]:
+    """The inverse of `slice_state`, for all of a parameter's pieces in order."""
+    if first.is_whole:
+        return states[0]
+    columns = zip(*map(leaves, states), strict=True)
+
+    def join(tensor: Tensor) -> Tensor:
+        parts = next(columns)
+        return torch.cat(parts).view(first.spec.shape) if tensor.shape == first.shape else tensor
+
+    return map_leaves(join, states[0])

@@ -1,0 +1,121 @@
+"""Every private torch API that the engine uses. `tests/test_internals.py` fails when one of them moves."""
+
+import contextlib
+import sys
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+TensorT = TypeVar("TensorT", bound=Tensor)
+OptimizerT = TypeVar("OptimizerT", bound=Optimizer)
+
+STEP_HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
+LOAD_HOOKS = ("_optimizer_load_state_dict_pre_hooks", "_optimizer_load_state_dict_post_hooks")
+SAVE_HOOKS = ("_optimizer_state_dict_pre_hooks", "_optimizer_state_dict_post_hooks")
+ALL_HOOKS = STEP_HOOKS + LOAD_HOOKS + SAVE_HOOKS
+
+no_torch_function = torch._C.DisableTorchFunctionSubclass
+disabled_torch_function = torch._C._disabled_torch_function_impl
+
+
+def bare_optimizer(cls: type[OptimizerT], attributes: dict[str, Any]) -> OptimizerT:
+    """An optimizer with these attributes, made without its constructor. It has no hooks but those given."""
+    optimizer = object.__new__(cls)
+    vars(optimizer).update({name: OrderedDict() for name in ALL_HOOKS}, **attributes)
+    return optimizer
+
+
+def step_without_hooks(optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
+    step: Any = type(optimizer).step
+    (step.__wrapped__ if getattr(step, "hooked", False) else step)(optimizer, *args, **kwargs)
+
+
+def as_optimizer_step(step: Callable[..., Any]) -> Callable[..., Any]:
+    """Gives a `step` method the hooks of torch's own, and tells torch and its schedulers not to wrap it again."""
+    hooked: Any = Optimizer.profile_hook_step(step)
+    hooked.hooked = hooked._wrapped_by_lr_sched = True
+    return hooked
+
+
+def is_scheduler_wrapper(step: Any) -> bool:
+    """A scheduler replaces `optimizer.step` with a wrapper that only notes the call."""
+    return hasattr(step, "_wrapped_by_lr_sched") and hasattr(getattr(step, "__wrapped__", None), "__get__")
+
+
+def note_step_for_schedulers(optimizer: Optimizer) -> None:
+    optimizer._opt_called = True  # type: ignore[attr-defined]
+
+
+def load_hooks(optimizer: Optimizer) -> tuple[list[Callable[..., Any]], ...]:
+    """The hooks to run before and after `load_state_dict`."""
+    return tuple(list(getattr(optimizer, name).values()) for name in LOAD_HOOKS)
+
+
+def alias_as(cls: type[TensorT], data: Tensor, requires_grad: bool) -> TensorT:
+    return Tensor._make_subclass(cls, data, requires_grad)
+
+
+def tensor_without_data(
+    cls: type[TensorT], dtype: torch.dtype, shape: tuple[int, ...], stride: tuple[int, ...], device: torch.device
+) -> TensorT:
+    return Tensor._make_wrapper_subclass(cls, shape, stride, dtype=dtype, device=device)
+
+
+def written_arguments(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments that an ATen operator changes in place, or returns a view of."""
+    return [
+        args[position] if position < len(args) else kwargs.get(argument.name)
+        for position, argument in enumerate(operator._schema.arguments)
+        if argument.alias_info is not None
+    ]
+
+
+def norm_as_in_clipping(tensor: Tensor, order: float) -> Tensor:
+    """The kernel that `clip_grad_norm_` picks for an ordinary gradient. Its last bit may differ from other norms'."""
+    from torch.utils._foreach_utils import _has_foreach_support
+
+    if _has_foreach_support([tensor], tensor.device):
+        return torch._foreach_norm([tensor], order)[0]
+    return torch.linalg.vector_norm(tensor, order)
+
+
+def count_aliases(tensor: Tensor) -> int:
+    """How many other tensors share this one's memory. The tensor and its storage object count as two users."""
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) - 2
+
+
+def pickled_storage(value: Any) -> tuple[type, torch.UntypedStorage, int] | None:
+    """For a storage: the class that torch's file format names for it, its memory, and its element size."""
+    if isinstance(value, torch.TypedStorage):
+        return getattr(torch, value._pickle_storage_type()), value._untyped_storage, value.dtype.itemsize
+    return (torch.UntypedStorage, value, 1) if isinstance(value, torch.UntypedStorage) else None
+
+
+def has_compiled_code() -> bool:
+    """Whether `torch.compile` holds any compiled code in this process."""
+    frames = sys.modules.get("torch._dynamo.convert_frame")
+    return frames is not None and bool(frames.output_codes.seen)
+
+
+@contextlib.contextmanager
+def before_compiling(callback: Callable[[], None]) -> Iterator[None]:
+    from torch._dynamo.callback import callback_handler
+
+    def on_start(*_: Any) -> None:
+        callback()
+
+    callback_handler.register_start_callback(on_start)
+    try:
+        yield
+    finally:
+        with contextlib.suppress(ValueError):  # torch.compiler.reset() has dropped it
+            callback_handler.remove_start_callback(on_start)
+
+
+def detach_ddp(model: torch.nn.parallel.DistributedDataParallel) -> None:
+    """Stops a DDP wrapper from reducing gradients, even while something still refers to it."""
+    model._remove_autograd_hooks()
