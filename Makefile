@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: install lint test test-long
+.PHONY: install lint test test-long test-hardware check-npu-api demo benchmarks
 
 install: $(READY)
 
@@ -23,3 +23,10 @@ test: $(READY)
 
 test-long: $(READY)
 	$(BIN)/pytest --numprocesses 2 -m long --timeout 3600
+
+# In your own environment, which has the torch build for your device.
+test-hardware:
+	$(PYTHON) -m pytest -m hardware
+
+check-npu-api: $(READY)
+	$(BIN)/python -m tests.npu.check_api

@@ -1,1 +1,40 @@
 """Train the model that does not fit, with one changed line and the same bits."""
+
+import logging
+
+from lightning.pytorch.strategies import StrategyRegistry
+
+from lightning_swap import accelerators
+from lightning_swap.accelerators import NPUAccelerator
+from lightning_swap.analysis.counting import ParameterCounts, count_parameters, describe_experts
+from lightning_swap.callbacks.parameter_count import ParameterCount
+from lightning_swap.optim.errors import SwapError
+from lightning_swap.optim.muon import muon_with_adamw
+from lightning_swap.optim.optimizer import SwapOptimizer
+from lightning_swap.strategies.npu import NPUStrategy
+from lightning_swap.strategies.swap import SwapStrategy
+
+__all__ = [
+    "NPUAccelerator",
+    "NPUStrategy",
+    "ParameterCount",
+    "ParameterCounts",
+    "SwapError",
+    "SwapOptimizer",
+    "SwapStrategy",
+    "count_parameters",
+    "describe_experts",
+    "muon_with_adamw",
+]
+
+# Lightning has no entry point for these, so importing the package is what registers them.
+accelerators.register()
+NPUStrategy.register_strategies(StrategyRegistry)
+SwapStrategy.register_strategies(StrategyRegistry)
+
+# As Lightning does: the start-up line shows unless the program has set up logging its own way.
+_log = logging.getLogger(__name__)
+_log.setLevel(logging.INFO)
+if not logging.getLogger().hasHandlers():
+    _log.addHandler(logging.StreamHandler())
+    _log.propagate = False

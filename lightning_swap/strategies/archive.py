@@ -1,0 +1,168 @@
+"""Writes the file format of `torch.save` as a stream, so that no more than a few pieces are in memory at once.
+
+The format is a zip archive: a pickle in which storages are references, and one record of raw bytes for each of those.
+"""
+
+import functools
+import io
+import math
+import pickle
+import struct
+import sys
+import zipfile
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import IO, Any
+
+import torch
+from torch import Tensor
+
+from lightning_swap.optim import torch_internals
+from lightning_swap.optim.state.snapshot import SavedTensor
+from lightning_swap.optim.state.stand_in import StandIn
+from lightning_swap.optim.tensors import as_bytes, dense_stride
+
+ALIGNMENT = 64
+"""Of each record's data, so that a memory-mapped tensor is aligned."""
+
+LOCAL_HEADER = 30 + 20
+"""The fixed part of a record's zip header, and its zip64 sizes."""
+
+PIECES_AHEAD = 3
+
+
+@dataclass(eq=False)
+class _Blob:
+    """The bytes of one storage. Each reader gives the next stretch."""
+
+    storage_class: type
+    itemsize: int
+    nbytes: int
+    readers: Sequence[Callable[[], Tensor]]
+
+
+class Archive:
+    """An object, pickled and ready to write. Every tensor in the file is a CPU tensor."""
+
+    def __init__(self, value: Any) -> None:
+        self._pickle = io.BytesIO()
+        pickler = _Pickler(self._pickle)
+        pickler.dump(value)
+        self._blobs = list(pickler.keys)
+        self.nbytes = sum(blob.nbytes for blob in self._blobs)
+
+    def write(self, file: IO[bytes], on_written: Callable[[int], Any]) -> None:
+        sink = _Sink(file)
+        # This thread reads the next pieces while another checksums and writes the last ones.
+        with zipfile.ZipFile(sink, "w") as archive, ThreadPoolExecutor(1, "lightning-swap-save") as writer:  # type: ignore[call-overload]
+            records = _Records(archive, sink)
+            jobs: deque[Future[Any]] = deque()
+
+            def queue(job: Callable[..., Any], *args: Any) -> None:
+                jobs.append(writer.submit(job, *args))
+                while len(jobs) > PIECES_AHEAD:
+                    jobs.popleft().result()
+
+            try:
+                for name, data in [("data.pkl", self._pickle.getvalue()), ("byteorder", sys.byteorder.encode())]:
+                    queue(records.begin, name, data)
+                for key, blob in enumerate(self._blobs):
+                    queue(records.begin, f"data/{key}", b"")
+                    for reader in blob.readers:
+                        data = memoryview(reader().numpy())  # type: ignore[arg-type, assignment]
+                        queue(records.append, data)
+                        on_written(len(data))
+                queue(records.begin, "version", b"3\n")
+            finally:
+                jobs.append(writer.submit(records.end))
+            for job in jobs:
+                job.result()
+
+
+class _Pickler(pickle.Pickler):
+    def __init__(self, file: IO[bytes]) -> None:
+        super().__init__(file, protocol=2)
+        self.keys: dict[_Blob, str] = {}
+        self._known: dict[Any, _Blob] = {}
+
+    def reducer_override(self, value: Any) -> Any:
+        """Stand-ins and device tensors are written as the CPU tensors that they would become."""
+        if isinstance(value, StandIn):
+            source = value.source
+            if isinstance(source, SavedTensor) and source.kept is None:
+                return self._reduce(source, value, source.readers)
+            return self._reduce(source, value, [lambda: _host_bytes(source.value())])
+        if type(value) is Tensor and value.device.type not in ("cpu", "meta"):
+            if value.layout != torch.strided or value.is_quantized or value.is_conj() or value.is_neg():
+                return value.cpu().__reduce_ex__(2)
+            identity = (value.device, value.data_ptr(), value.dtype, value.shape, value.stride())  # tied weights
+            return self._reduce(identity, value, [functools.partial(_host_bytes, value)])
+        return NotImplemented
+
+    def persistent_id(self, value: Any) -> Any:
+        if storage := torch_internals.pickled_storage(value):
+            storage_class, memory, itemsize = storage
+            readers = [lambda: torch.empty(0, dtype=torch.uint8, device="cpu").set_(memory.cpu())]
+            value = self._known.setdefault((memory, itemsize), _Blob(storage_class, itemsize, memory.nbytes(), readers))
+        if not isinstance(value, _Blob):
+            return None
+        key = self.keys.setdefault(value, str(len(self.keys)))
+        return "storage", value.storage_class, key, "cpu", value.nbytes // value.itemsize
+
+    def _reduce(self, identity: Any, like: Tensor, readers: Sequence[Callable[[], Tensor]]) -> Any:
+        empty = torch.empty(0, dtype=like.dtype, device="cpu", requires_grad=like.requires_grad)
+        rebuild, (storage, _, _, _, *rest) = empty.__reduce_ex__(2)
+        storage_class, _, itemsize = torch_internals.pickled_storage(storage)  # type: ignore[misc]
+        nbytes = math.prod(like.shape) * like.dtype.itemsize
+        blob = self._known.setdefault(identity, _Blob(storage_class, itemsize, nbytes, readers))
+        return rebuild, (blob, 0, tuple(like.shape), dense_stride(like), *rest)
+
+
+def _host_bytes(tensor: Tensor) -> Tensor:
+    on_host = torch.empty_strided(tensor.shape, dense_stride(tensor), dtype=tensor.dtype, device="cpu")
+    return as_bytes(on_host.copy_(tensor.detach()))
+
+
+class _Sink:
+    """Hides `seek`, so that the archive is written front to back, as object stores need."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+        self._position = 0
+
+    def write(self, data: Any) -> int:
+        self._file.write(data)
+        self._position += len(data)
+        return len(data)
+
+    def tell(self) -> int:
+        return self._position
+
+    def flush(self) -> None:
+        """The file's owner does."""
+
+
+class _Records:
+    def __init__(self, archive: zipfile.ZipFile, sink: _Sink) -> None:
+        self._archive = archive
+        self._sink = sink
+        self._open: IO[bytes] | None = None
+
+    def begin(self, name: str, data: bytes) -> None:
+        self.end()
+        info = zipfile.ZipInfo(f"archive/{name}")
+        padding = -(self._sink.tell() + LOCAL_HEADER + len(info.filename) + 4) % ALIGNMENT
+        info.extra = struct.pack("<2sH", b"FB", padding) + bytes(padding)
+        self._open = self._archive.open(info, "w", force_zip64=True)
+        self.append(data)
+
+    def append(self, data: bytes | memoryview) -> None:
+        assert self._open is not None
+        self._open.write(data)
+
+    def end(self) -> None:
+        record, self._open = self._open, None
+        if record is not None:
+            record.close()

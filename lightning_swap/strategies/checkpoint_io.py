@@ -1,0 +1,104 @@
+"""Checkpoint files that stream: written piece by piece, and read through a memory map once their checksums hold."""
+
+import os
+import tempfile
+import zipfile
+from typing import Any
+
+import torch
+from fsspec.core import url_to_fs
+from fsspec.implementations.local import LocalFileSystem
+from lightning.fabric.utilities.types import _PATH
+from lightning.pytorch.plugins.io import TorchCheckpointIO
+from lightning.pytorch.utilities import rank_zero_only
+from tqdm.auto import tqdm
+from typing_extensions import override
+
+from lightning_swap.optim.errors import SwapError
+from lightning_swap.optim.storage.folders import swap_folder
+from lightning_swap.optim.tensors import map_leaves
+from lightning_swap.strategies.archive import Archive
+from lightning_swap.strategies.atomic_files import replace_atomically
+
+READ_SIZE = 2**20
+SMALL_TENSOR = 2**20
+SECONDS_BEFORE_PROGRESS = 3
+PICKLE_START = b"\x80"
+
+
+class StreamingCheckpointIO(TorchCheckpointIO):
+    @override
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: _PATH, storage_options: Any = None) -> None:
+        if storage_options is not None:
+            super().save_checkpoint(checkpoint, path, storage_options)  # raises Lightning's own explanation
+        archive = Archive(checkpoint)
+        try:
+            with progress_bar("Saving checkpoint", archive.nbytes) as bar, replace_atomically(str(path)) as file:
+                archive.write(file, bar.update)
+        except (OSError, SwapError) as error:
+            raise SwapError(f"Could not save the checkpoint {path}: {error}\nEarlier checkpoints are whole.") from error
+
+    @override
+    def load_checkpoint(self, path: _PATH, map_location: Any = "cpu", weights_only: bool | None = None) -> Any:
+        if str(path).startswith(("http://", "https://")):
+            return super().load_checkpoint(path, map_location, weights_only)
+        filesystem, location = url_to_fs(str(path))
+        if not filesystem.exists(location):
+            raise FileNotFoundError(f"Checkpoint file not found: {path}")
+        if filesystem.isdir(location):
+            raise SwapError(
+                f"The checkpoint {path} is a folder. If SwapModelParallelStrategy saved it, resume with that strategy, "
+                f"or make one file of it with `python -m lightning.pytorch.utilities.consolidate_checkpoint {path}`."
+            )
+        if isinstance(filesystem, LocalFileSystem):
+            return _load(location, path, map_location, weights_only)
+        with tempfile.NamedTemporaryFile(dir=swap_folder(None, filesystem.size(location))) as copy:
+            filesystem.get_file(location, copy.name)
+            return _load(copy.name, path, map_location, weights_only)
+
+
+def progress_bar(title: str, total: int | None, unit: str = "B") -> tqdm:
+    """Shows on rank zero, and only if the work takes long."""
+    is_hidden = getattr(rank_zero_only, "rank", 0) != 0
+    return tqdm(
+        desc=title,
+        total=total,
+        unit=unit,
+        unit_scale=True,
+        delay=SECONDS_BEFORE_PROGRESS,
+        leave=False,
+        disable=is_hidden,
+    )
+
+
+def _load(file: str, name: _PATH, map_location: Any, weights_only: bool | None) -> Any:
+    with open(file, "rb") as opened:
+        is_bare_pickle = opened.read(1) == PICKLE_START  # torch's format before it took to zip
+    if is_bare_pickle:
+        return torch.load(file, map_location, weights_only=weights_only)
+    is_mappable = _verify(file, name) and os.name == "posix"
+    checkpoint = torch.load(file, map_location, weights_only=weights_only, mmap=is_mappable)
+    if not isinstance(checkpoint, dict):
+        return checkpoint
+    # Callbacks keep small tensors for good, and each would keep the file's disk space from being freed.
+    for key in checkpoint.keys() - {"state_dict", "optimizer_states"}:
+        checkpoint[key] = map_leaves(lambda t: t.detach().clone() if t.numel() < SMALL_TENSOR else t, checkpoint[key])
+    return checkpoint
+
+
+def _verify(file: str, name: _PATH) -> bool:
+    """`torch.load` checks no checksum. Returns whether the records are uncompressed, as torch writes them."""
+    try:
+        with zipfile.ZipFile(file) as archive, progress_bar("Checking checkpoint", os.path.getsize(file)) as bar:
+            records = archive.infolist()
+            if any(record.CRC for record in records):  # torch can be told to leave them all out
+                for record in records:
+                    with archive.open(record) as opened:
+                        while data := opened.read(READ_SIZE):
+                            bar.update(len(data))
+    except Exception as error:  # a damaged header can raise nearly anything
+        raise SwapError(
+            f"The checkpoint {name} is truncated or corrupted ({type(error).__name__}: {error}). "
+            "Copy it again, or resume from an earlier one."
+        ) from error
+    return all(record.compress_type == zipfile.ZIP_STORED for record in records)

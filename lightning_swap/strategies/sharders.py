@@ -1,0 +1,201 @@
+"""How `SwapStrategy` shares an optimizer among ranks: one small class for each value of `sharding`."""
+
+import difflib
+import inspect
+import logging
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch.distributed as dist
+from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.utilities.model_helpers import is_overridden
+from torch import Tensor
+from torch.distributed.algorithms.ddp_comm_hooks.post_localSGD_hook import PostLocalSGDState
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from lightning_swap.optim import torch_internals
+from lightning_swap.optim.engine import Engine
+from lightning_swap.optim.errors import SwapError
+from lightning_swap.optim.optimizer import convert, engine_of
+from lightning_swap.optim.ranks.peers import GlooPeers, Peers
+from lightning_swap.optim.ranks.sharding import Sharding, ZeroSharding
+from lightning_swap.optim.state import state_dicts
+
+if TYPE_CHECKING:
+    from lightning_swap.strategies.swap import SwapStrategy
+
+log = logging.getLogger(__name__)
+
+
+class Sharder:
+    """One device."""
+
+    def __init__(self, strategy: "SwapStrategy") -> None:
+        self.strategy = strategy
+
+    def wrap_model(self) -> None:
+        """Called on several ranks only, before the optimizers exist."""
+
+    def convert(self, optimizer: Optimizer) -> Optimizer:
+        return convert(optimizer, self.strategy.swap_options, self._sharding())
+
+    def engine_of(self, optimizer: Optimizer) -> Engine | None:
+        return engine_of(optimizer)
+
+    def before_batch(self) -> None: ...
+
+    def before_backward(self) -> None: ...
+
+    def after_backward(self) -> None: ...
+
+    def teardown(self) -> None: ...
+
+    def state_dict(self, optimizer: Optimizer, engine: Engine) -> dict[str, Any]:
+        """With stand-ins for the bulk, valid until the engine's snapshot is closed."""
+        return state_dicts.to_state_dict(engine, engine.snapshot())
+
+    def load_state_dict(self, optimizer: Optimizer, engine: Engine, state: dict[str, Any], **observers: Any) -> None:
+        state_dicts.load_state_dict(engine, state, **observers)
+
+    def _sharding(self) -> Sharding:
+        return Sharding()
+
+
+class DDPSharder(Sharder):
+    """`sharding="none"`: DDP averages the gradients, and every rank updates everything."""
+
+    def __init__(self, strategy: "SwapStrategy") -> None:
+        super().__init__(strategy)
+        if strategy.swap_options.swap_gradients:
+            raise SwapError(
+                "swap_gradients=True saves nothing on several ranks, since the buckets that average the gradients hold "
+                "all of them. Leave it out, or shard the model with SwapModelParallelStrategy, which supports it."
+            )
+        self.replicated: set[Tensor] = set()
+        self._accounted_for: set[Tensor] = set()
+        self._buckets_may_move = False
+        self.gradients_are_averaged = False
+        """By the latest backward pass."""
+
+    def wrap_model(self) -> None:
+        module = self.strategy.lightning_module
+        assert module is not None
+        given = self.strategy._ddp_kwargs
+        self.strategy._ddp_kwargs = {"gradient_as_bucket_view": self._may_use_bucket_views(), **given}
+        try:
+            DDPStrategy.configure_ddp(self.strategy)
+        finally:
+            self.strategy._ddp_kwargs = given
+        ignored = getattr(module, "_ddp_params_and_buffers_to_ignore", ())
+        self.replicated.update(parameter for name, parameter in module.named_parameters() if name not in ignored)
+        self._accounted_for = {p for p in module.parameters() if p.requires_grad or p not in self.replicated}
+        self._buckets_may_move, self.gradients_are_averaged = True, False
+
+    def before_batch(self) -> None:
+        if self._newly_trainable():
+            # DDP only averages what was trainable when it was built, and lets the rest drift apart without a word.
+            if self.strategy.is_global_zero:
+                log.info("lightning_swap: parameters were unfrozen or added; their gradients are averaged from now on.")
+            self.strategy._wait()
+            self.unwrap_model()
+            self.wrap_model()
+        elif self._buckets_may_move and self._gradients_are_spent():
+            # DDP rebuilds its buckets in the next forward pass. Gradients would keep the old ones alive.
+            self._buckets_may_move = False
+            for optimizer in self.strategy.optimizers:
+                optimizer.zero_grad()
+            self.strategy._wait()
+
+    def before_backward(self) -> None:
+        if self._newly_trainable():
+            raise SwapError(
+                "A parameter was unfrozen inside training_step, too late for its gradient to be averaged over the "
+                "ranks. Unfreeze it in on_train_batch_start or on_train_epoch_start."
+            )
+        self.gradients_are_averaged = bool(getattr(self.strategy.model, "require_backward_grad_sync", False))
+
+    def unwrap_model(self) -> None:
+        assert isinstance(self.strategy.model, DistributedDataParallel)
+        torch_internals.detach_ddp(self.strategy.model)
+        self.strategy.model = self.strategy.lightning_module
+
+    def _sharding(self) -> Sharding:
+        return Sharding(GlooPeers(self.strategy._timeout))
+
+    def _newly_trainable(self) -> bool:
+        groups = (group for optimizer in self.strategy.optimizers for group in optimizer.param_groups)
+        new = {p for group in groups for p in group["params"] if p.requires_grad and p not in self._accounted_for}
+        if not new:
+            return False
+        assert self.strategy.lightning_module is not None
+        in_module = new.intersection(self.strategy.lightning_module.parameters())
+        self._accounted_for |= new - in_module  # as under DDP, each rank keeps its own
+        return bool(in_module)
+
+    def _gradients_are_spent(self) -> bool:
+        """Whether a step has used the gradients, and Lightning will drop them right after this forward pass."""
+        module = self.strategy.lightning_module
+        assert module is not None
+        trainer: Any = module.trainer
+        starts_afresh = trainer.fit_loop.epoch_loop.batch_idx % trainer.accumulate_grad_batches == 0
+        is_watched = any(is_overridden("on_before_zero_grad", each) for each in (module, *trainer.callbacks))
+        return self.gradients_are_averaged and starts_afresh and lightning_resets_gradients(module) and not is_watched
+
+    def _may_use_bucket_views(self) -> bool:
+        """DDP divides a gradient that is a bucket view, but multiplies any other by the reciprocal.
+
+        The bits are the same only for a power of two, or if gradients are dropped before each reduction.
+        """
+        world_size = self.strategy.world_size
+        return world_size & (world_size - 1) == 0 or lightning_resets_gradients(self.strategy.lightning_module)
+
+
+class ZeroSharder(DDPSharder):
+    """`sharding="zero"`: DDP averages the gradients, and each rank updates its share and sends it on."""
+
+    def __init__(self, strategy: "SwapStrategy") -> None:
+        super().__init__(strategy)
+        if isinstance(strategy._ddp_comm_state, PostLocalSGDState) or "process_group" in strategy._ddp_kwargs:
+            raise SwapError(
+                "With post-local SGD or a process_group of its own, DDP lets ranks hold different weights, so they "
+                "cannot share one optimizer step. Pass sharding='none'."
+            )
+
+    def _sharding(self) -> Sharding:
+        # An overlapped update sends weights while the forward pass may run collectives of its own.
+        group = dist.new_group(timeout=self.strategy._timeout) if self.strategy.swap_options.overlap else None
+        return _CheckedZeroSharding(self, GlooPeers(self.strategy._timeout), group)
+
+
+class _CheckedZeroSharding(ZeroSharding):
+    def __init__(self, sharder: ZeroSharder, peers: Peers, group: Any) -> None:
+        super().__init__(peers, sharder.replicated, group)
+        self._sharder = sharder
+
+    def check_agreement(self, optimizer: Optimizer, has_gradient: Mapping[Tensor, bool]) -> None:
+        super().check_agreement(optimizer, has_gradient)
+        if any(has_gradient.values()) and not self._sharder.gradients_are_averaged:
+            raise SwapError(
+                "The gradients of this step were not averaged over the ranks, so the ranks cannot share the step. "
+                "Make the last backward pass before it a `self.manual_backward(loss)` outside no_sync and "
+                "sync_grad=False, or pass sharding='none'."
+            )
+
+
+def refuse_unknown_ddp_arguments(arguments: Mapping[str, Any], strategy_class: type) -> None:
+    """On one device no DDP is built, so a misspelt option would otherwise be dropped without a word."""
+    known = [
+        name
+        for cls in (strategy_class, DDPStrategy, DistributedDataParallel)
+        for name in inspect.signature(cls).parameters
+    ]
+    for name in arguments.keys() - known:
+        nearest = difflib.get_close_matches(name, known, 1)
+        raise TypeError(f"SwapStrategy has no option {name!r}." + (f" Did you mean {nearest[0]!r}?" if nearest else ""))
+
+
+def lightning_resets_gradients(module: Any) -> bool:
+    """Whether Lightning's own code sets every gradient to None between a step and the next backward pass."""
+    hooks = ("optimizer_zero_grad", "optimizer_step", "backward")
+    return module.automatic_optimization and not any(is_overridden(hook, module) for hook in hooks)

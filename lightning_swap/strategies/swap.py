@@ -1,0 +1,207 @@
+"""`SwapStrategy`."""
+
+import logging
+import os
+from collections.abc import Mapping
+from typing import Any, Literal, get_args
+
+import lightning.pytorch as pl
+from lightning.fabric.utilities.types import _PATH
+from lightning.pytorch.plugins.io import AsyncCheckpointIO, CheckpointIO
+from lightning.pytorch.plugins.io.wrapper import _WrappingCheckpointIO
+from torch import Tensor
+from torch.optim import Optimizer
+from typing_extensions import override
+
+from lightning_swap.optim.engine import Engine
+from lightning_swap.optim.errors import SwapError
+from lightning_swap.optim.options import MasterWeights, SwapOptions, SwapTo, check_choice
+from lightning_swap.optim.state.stand_in import resolve
+from lightning_swap.optim.tensors import leaves
+from lightning_swap.strategies import checkpoint_format
+from lightning_swap.strategies.base import AnyDeviceStrategy
+from lightning_swap.strategies.checkpoint_io import StreamingCheckpointIO, progress_bar
+from lightning_swap.strategies.host_memory import release_file_pages
+from lightning_swap.strategies.sharders import DDPSharder, Sharder, ZeroSharder, refuse_unknown_ddp_arguments
+from lightning_swap.strategies.swap_support import SwapSupport
+
+log = logging.getLogger(__name__)
+
+ShardingName = Literal["zero", "oss", "none"]
+
+
+class SwapStrategy(SwapSupport, AnyDeviceStrategy):
+    """Shards the optimizer's state over the ranks, and swaps it to host memory or disk.
+
+    Weights and state get the same bits as under Lightning's single-device strategy, or `DDPStrategy` on several ranks.
+
+    Args:
+        swap_to: "host" (pinned memory), "disk" or "none". "auto" is host on an accelerator, and disk on a CPU or
+            when swap_dir is given.
+        swap_dir: The folder for the swap file. By default, a local one that is really on disk.
+        swap_times: The device's buffers hold at most 1/swap_times of this rank's state. 0 or 1 sets no bound.
+        master_weights: "fp32" (and "auto") gives 16-bit weights an fp32 master and fp32 state. "remainder" keeps only
+            the 16 bits that a bf16 weight lacks. "none" steps the weights themselves, as plain Lightning does.
+        sharding: "zero" gives each rank an equal share of the state, "oss" uses fairscale, and "none" gives each all.
+        broadcast_fp16: With "oss": sends updated weights as fp16, which is lossy. "auto" does so for fp16 training on
+            several nodes.
+        swap_gradients: Sends each gradient to the store as backward finishes it. One device only.
+        overlap: Runs the update during the next forward pass.
+        resident_fraction: The share of the state that stays on the device.
+        **kwargs: What DDPStrategy takes.
+    """
+
+    def __init__(
+        self,
+        *,
+        swap_to: SwapTo = "auto",
+        swap_dir: str | os.PathLike | None = None,
+        swap_times: int = 16,
+        master_weights: MasterWeights = "auto",
+        sharding: ShardingName = "zero",
+        broadcast_fp16: bool | Literal["auto"] = "auto",
+        swap_gradients: bool = False,
+        overlap: bool = False,
+        resident_fraction: float = 0.0,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.swap_options = SwapOptions(
+            swap_to=swap_to,
+            swap_dir=swap_dir,
+            swap_times=swap_times,
+            master_weights=master_weights,
+            swap_gradients=swap_gradients,
+            overlap=overlap,
+            resident_fraction=resident_fraction,
+        )
+        check_choice("sharding", sharding, get_args(ShardingName))
+        check_choice("broadcast_fp16", broadcast_fp16, ("auto", True, False))
+        if broadcast_fp16 != "auto" and sharding != "oss":
+            raise ValueError(f"broadcast_fp16 contradicts sharding={sharding!r}. Leave it out, or pass sharding='oss'.")
+        if overlap and sharding == "oss":
+            raise ValueError("overlap=True contradicts sharding='oss', which sends all weights at once. Use 'zero'.")
+        refuse_unknown_ddp_arguments(self._ddp_kwargs, SwapStrategy)
+        self.sharding = sharding
+        self.broadcast_fp16 = broadcast_fp16
+        self._sharder = Sharder(self)
+
+    @classmethod
+    @override
+    def register_strategies(cls, strategy_registry: Any) -> None:
+        oss = {"sharding": "oss", "swap_to": "none", "master_weights": "none"}
+        entries: dict[str, tuple[str, dict[str, Any]]] = {
+            "swap": ("Optimizer state sharded, and swapped to host memory or disk", {}),
+            "ddp_sharded": ("fairscale's OSS, with no swap", oss),
+            "ddp_sharded_spawn": ("fairscale's OSS, with no swap, spawned", {**oss, "start_method": "spawn"}),
+        }
+        for name, (description, arguments) in entries.items():
+            strategy_registry.register(name, cls, description=description, override=True, **arguments)
+
+    # Training.
+
+    @override
+    def setup(self, trainer: "pl.Trainer") -> None:
+        if trainer.state.fn == "fit":
+            self.swap_options.destination(self.root_device.type)  # refuses a device before the model moves there
+            self._sharder = self._choose_sharder()
+        super().setup(trainer)
+
+    @override
+    def configure_ddp(self) -> None:
+        self._sharder.wrap_model()
+
+    @override
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        super().on_train_batch_start(batch, batch_idx)
+        self._sharder.before_batch()
+
+    @override
+    def pre_backward(self, closure_loss: Tensor) -> None:
+        self._sharder.before_backward()
+        super().pre_backward(closure_loss)
+
+    @override
+    def _convert(self, optimizer: Optimizer) -> Optimizer:
+        return self._sharder.convert(optimizer)
+
+    @override
+    def _engine_of(self, optimizer: Optimizer) -> Engine | None:
+        return self._sharder.engine_of(optimizer)
+
+    def _choose_sharder(self) -> Sharder:
+        if self.is_single_device:
+            if self.sharding != "zero":
+                log.info(f"lightning_swap: sharding={self.sharding!r} is idle, as there is one device.")
+            return Sharder(self)
+        return ZeroSharder(self) if self.sharding == "zero" else DDPSharder(self)
+
+    # Checkpoints.
+
+    @property
+    @override
+    def checkpoint_io(self) -> CheckpointIO:
+        if self._checkpoint_io is None:
+            self._checkpoint_io = StreamingCheckpointIO()
+        elif isinstance(self._checkpoint_io, _WrappingCheckpointIO):
+            self._checkpoint_io.checkpoint_io = StreamingCheckpointIO()  # takes effect only where none was given
+        return self._checkpoint_io
+
+    @checkpoint_io.setter
+    @override
+    def checkpoint_io(self, checkpoint_io: CheckpointIO) -> None:
+        self._checkpoint_io = checkpoint_io
+
+    @override
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        engine = self._engine_of(optimizer)
+        return super().optimizer_state(optimizer) if engine is None else self._sharder.state_dict(optimizer, engine)
+
+    @override
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: _PATH, storage_options: Any = None) -> None:
+        failure = None
+        try:
+            if self.is_global_zero:
+                self._write(checkpoint_format.with_extras(checkpoint, self._class_names()), filepath, storage_options)
+        except Exception as error:
+            failure = error
+        for engine in self.engines:
+            engine.close_snapshot()
+        message = self.broadcast(failure and f"{type(failure).__name__}: {failure}")
+        if message is not None:
+            raise failure or SwapError(f"Rank 0 failed while saving {filepath}. {message}")
+
+    @override
+    def load_checkpoint(self, checkpoint_path: _PATH, weights_only: bool | None = None) -> dict[str, Any]:
+        checkpoint = self.checkpoint_io.load_checkpoint(checkpoint_path, weights_only=weights_only)
+        checkpoint_format.refuse_newer_format(checkpoint)
+        return checkpoint
+
+    @override
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        super().load_model_state_dict(checkpoint, strict)
+        for tensor in leaves(checkpoint["state_dict"]):
+            release_file_pages(tensor)
+
+    @override
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        states = checkpoint_format.optimizer_states(checkpoint, self._class_names())
+        for optimizer, state in zip(self.optimizers, states, strict=False):
+            if (engine := self._engine_of(optimizer)) is not None:
+                with progress_bar("Restoring optimizer state", None, " chunks") as bar:
+                    observers = {"on_read": release_file_pages, "on_chunk": bar.update}
+                    self._sharder.load_state_dict(optimizer, engine, state, **observers)
+
+    def _write(self, checkpoint: dict[str, Any], path: _PATH, storage_options: Any) -> None:
+        if isinstance(self.checkpoint_io, StreamingCheckpointIO):
+            self.checkpoint_io.save_checkpoint(checkpoint, path, storage_options)
+        else:
+            # The asynchronous plugin clones every tensor before it returns. Any other may keep what it is given.
+            is_cloned = type(self.checkpoint_io) is AsyncCheckpointIO
+            super().save_checkpoint(checkpoint if is_cloned else resolve(checkpoint), path, storage_options)
+
+    def _class_names(self) -> list[str]:
+        engines = map(self._engine_of, self.optimizers)
+        return [
+            (e.cls if e else type(optimizer)).__name__ for e, optimizer in zip(engines, self.optimizers, strict=True)
+        ]

@@ -1,0 +1,115 @@
+"""What every swap strategy does, whichever of Lightning's it is built on."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import lightning.pytorch as pl
+from lightning.pytorch.core.optimizer import _MockOptimizer
+from lightning.pytorch.strategies import ParallelStrategy
+from torch import Tensor
+from torch.optim import Optimizer
+from typing_extensions import override
+
+from lightning_swap.optim.engine import Engine
+from lightning_swap.optim.optimizer import engine_of
+from lightning_swap.optim.options import SwapOptions
+from lightning_swap.strategies.host_memory import trim_heap
+
+
+class SwapSupport(ParallelStrategy):
+    """A mixin, listed before Lightning's strategy. A subclass sets `swap_options` and implements `_convert`."""
+
+    swap_options: SwapOptions
+    _is_failing = False
+
+    @property
+    def engines(self) -> list[Engine]:
+        """One for each swapped optimizer. Not part of the public interface."""
+        return [engine for optimizer in self.optimizers if (engine := self._engine_of(optimizer))]
+
+    def _convert(self, optimizer: Optimizer) -> Optimizer:
+        raise NotImplementedError
+
+    def _engine_of(self, optimizer: Optimizer) -> Engine | None:
+        return engine_of(optimizer)
+
+    @override
+    def setup(self, trainer: "pl.Trainer") -> None:
+        self._is_failing = False
+        super().setup(trainer)
+        if trainer.state.fn == "fit":
+            # Only now: Lightning's set-up ends by moving every optimizer's state to the device.
+            self.optimizers = [o if isinstance(o, _MockOptimizer) else self._convert(o) for o in self.optimizers]
+
+    @override
+    def setup_optimizers(self, trainer: "pl.Trainer") -> None:
+        self._reset_optimizers_and_schedulers()  # an earlier fit's store is freed before the next is claimed
+        super().setup_optimizers(trainer)
+
+    @override
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        assert self.lightning_module is not None
+        for engine in self.engines:
+            engine.schedule.entering(self.lightning_module)
+        return super().training_step(*args, **kwargs)
+
+    @override
+    def pre_backward(self, closure_loss: Tensor) -> None:
+        self._wait()  # backward may write gradients, DDP's buckets above all, that a pending update still reads
+        if self.root_device.type == "cpu" and self.swap_options.destination("cpu") == "disk":
+            trim_heap()
+        super().pre_backward(closure_loss)
+
+    @override
+    def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
+        output = super().optimizer_step(optimizer, closure, model, **kwargs)
+        engine, module = self._engine_of(optimizer), self.lightning_module
+        if engine is not None and engine.gradient_norm is not None and module is not None:
+            suffix = f"_{self.engines.index(engine)}" if len(self.engines) > 1 else ""
+            if not module.trainer.barebones:
+                module.log(
+                    f"swap/gradient_norm{suffix}", engine.gradient_norm, on_step=True, on_epoch=False, batch_size=1
+                )
+            engine.gradient_norm = None
+        return output
+
+    @override
+    def on_validation_start(self) -> None:
+        self._wait()
+        super().on_validation_start()
+
+    @override
+    def on_train_end(self) -> None:
+        for engine in self.engines:
+            engine.settle()
+        super().on_train_end()
+
+    @override
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        self._wait()  # raises after a broken step, so that not even the weights alone are saved
+        return super().lightning_module_state_dict()
+
+    @override
+    def on_exception(self, exception: BaseException) -> None:
+        self._is_failing = True
+        super().on_exception(exception)
+
+    @override
+    def teardown(self) -> None:
+        engines = self.engines
+        for engine in engines:
+            with contextlib.suppress(*([Exception] if self._is_failing else [])):
+                engine.schedule.wait()
+        # Lightning would fetch all state to move it to the CPU. It stays in the store, for a later save_checkpoint.
+        optimizers, self._optimizers = self._optimizers, []
+        try:
+            super().teardown()
+        finally:
+            self._optimizers = optimizers
+            for engine in engines:
+                engine.rest()
+
+    def _wait(self) -> None:
+        for engine in self.engines:
+            engine.wait()
