@@ -4,7 +4,6 @@ from typing import Any
 
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.fabric.utilities.imports import _IS_INTERACTIVE
-from lightning.pytorch.strategies import StrategyRegistry
 from typing_extensions import override
 
 from lightning_swap.strategies.base import AnyDeviceStrategy
@@ -30,8 +29,3 @@ class NPUStrategy(AnyDeviceStrategy):
     @override
     def register_strategies(cls, strategy_registry: Any) -> None:
         strategy_registry.register(cls.strategy_name, cls, description="One Ascend NPU or many", override=True)
-
-
-def register() -> None:
-    """Makes `Trainer(strategy="npu")` known to Lightning."""
-    NPUStrategy.register_strategies(StrategyRegistry)

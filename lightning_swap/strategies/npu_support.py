@@ -2,6 +2,7 @@
 
 import atexit
 import sys
+import warnings
 from typing import Any
 
 import torch
@@ -49,8 +50,15 @@ class NPUSupport(ParallelStrategy):
         had_process_group = torch.distributed.is_initialized()
         super().setup_environment()
         if torch.distributed.is_initialized() and not had_process_group:
-            atexit.register(_destroy_dist_connection)  # Lightning does this for NCCL only
+            self._adapt_process_group()
         return refuse_unsupported_precision(self.precision_plugin)
+
+    def _adapt_process_group(self) -> None:
+        atexit.register(_destroy_dist_connection)  # Lightning does this for NCCL only
+        # Lightning binds the group to the device, after which torch cannot make a gloo group beside it.
+        assert torch.distributed.group.WORLD is not None
+        torch.distributed.group.WORLD.bound_device_id = None
+        warnings.filterwarnings("ignore", r"barrier\(\): using the device under current context")  # the right one
 
     def _warn_of_idle_npu(self) -> None:
         if "torch_npu" in sys.modules and NPUAccelerator.is_available():

@@ -19,6 +19,7 @@ def train_on_a_rank(device, devices, num_nodes):
         os.environ.update(NODE_RANK=os.environ["RANK"], LOCAL_RANK="0")
     trained = fit(devices=devices, num_nodes=num_nodes)
     assert (dist.get_backend(), dist.get_world_size()) == ("hccl", 2)
+    dist.barrier(dist.new_group(backend="gloo"))
     assert "allreduce_" in device.collectives
     return trained
 

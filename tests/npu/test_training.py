@@ -1,4 +1,4 @@
-"""`strategy="npu"` from start to finish."""
+"""The strategies "npu" and "swap" from start to finish."""
 
 import pytest
 import torch
@@ -44,7 +44,7 @@ def run_every_stage(device, devices, strategy):
     return resumed
 
 
-@pytest.mark.parametrize("strategy", ["npu"])
+@pytest.mark.parametrize("strategy", ["npu", "swap"])
 @pytest.mark.parametrize("devices", [1, 2])
 def test_every_stage_in_every_precision(devices, strategy, run_on_npus):
     first, *others = run_on_npus(devices, run_every_stage, devices, strategy)

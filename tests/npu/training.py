@@ -4,11 +4,7 @@ import lightning as L
 import torch
 from torch.utils.data import DataLoader
 
-from lightning_swap import accelerators
-from lightning_swap.strategies import npu
-
-accelerators.register()
-npu.register()
+import lightning_swap  # noqa: F401 (registers "npu" and "swap")
 
 QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
 
