@@ -1,6 +1,7 @@
 """Builds a Hugging Face model on the meta device from its ``config.json``: no weights, and none of its own code."""
 
 import contextlib
+import difflib
 import json
 import logging
 import tempfile
@@ -91,7 +92,8 @@ def _read_settings(path: Path, name: str) -> dict[str, Any]:
         raise ModelError(f"{name}: {error.strerror}.") from error
     except json.JSONDecodeError as error:
         raise ModelError(
-            f"{name}: not valid JSON at line {error.lineno}, column {error.colno}: {error.msg}."
+            f"{name}: not valid JSON at line {error.lineno}, column {error.colno}: {error.msg}. "
+            "Note that JSON has no comments or trailing commas."
         ) from error
     except UnicodeDecodeError as error:
         raise ModelError(f"{name}: not UTF-8 or UTF-16 text. Give the model's {_CONFIG}, saved as UTF-8.") from error
@@ -117,9 +119,11 @@ def _check(transformers: Any, settings: dict[str, Any], name: str) -> None:
     if not isinstance(model_type, str):
         raise ModelError(f'{name}: the config names no "model_type", so it is not that of a transformers model.')
     if model_type not in transformers.CONFIG_MAPPING:
+        nearest = difflib.get_close_matches(model_type.lower(), transformers.CONFIG_MAPPING.keys(), 1, cutoff=0.85)
+        hint = f" (the nearest is {nearest[0]!r})" if nearest else ""
         raise ModelError(
-            f"{name}: transformers {transformers.__version__} has no model type {model_type!r}, and a model's own "
-            "code is never run. Upgrade transformers, or build the model yourself and call count_parameters."
+            f"{name}: transformers {transformers.__version__} has no model type {model_type!r}{hint}, and a model's "
+            "own code is never run. Upgrade transformers, or build the model yourself and call count_parameters."
         )
     classes = settings.get("architectures") or []
     if not isinstance(classes, list) or not all(isinstance(each, str) for each in classes):

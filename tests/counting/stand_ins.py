@@ -67,8 +67,11 @@ def titan_router():
 
 
 def torchtitan():
-    w13 = module("GroupedLinear", weight=(EXPERTS, 2, INNER, WIDTH))
-    w2 = module("GroupedLinear", weight=(EXPERTS, WIDTH, INNER))
+    def grouped(*shape):
+        sizes = {"group_size": EXPERTS, "out_features": shape[-2], "in_features": shape[-1]}
+        return module("GroupedLinear", weight=(EXPERTS, *shape), **sizes)
+
+    w13, w2 = grouped(2, INNER, WIDTH), grouped(WIDTH, INNER)
     routed = module("RoutedExperts", w13=w13, w2=w2)
     return module("MoE", num_experts=EXPERTS, routed_experts=routed, router=titan_router(), shared_experts=mlp())
 

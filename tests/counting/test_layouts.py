@@ -41,6 +41,19 @@ def test_torchtitan():
     assert_counts(stand_ins.older_torchtitan(), dense=ROUTER + 3 * MATRIX, expert=3 * MATRIX)
 
 
+def test_torchtitan_with_spmd_typed_shards():
+    block = stand_ins.torchtitan()
+    shared = block.shared_experts
+    cuts = [
+        *((weight, 0) for weight in block.routed_experts.parameters()),
+        (shared[0].weight, 0),
+        (shared[2].weight, 1),
+    ]
+    for weight, dim in cuts:
+        weight.data, weight._local_type = weight.data.chunk(2, dim)[0], {}
+    assert_counts(block, dense=ROUTER + 2 * MATRIX, expert=3 * MATRIX)
+
+
 def test_litgpt():
     assert_counts(stand_ins.litgpt(), dense=ROUTER + 2 * MATRIX, expert=2 * MATRIX)
 
@@ -48,6 +61,11 @@ def test_litgpt():
 def test_list_with_gaps_for_the_experts_of_other_ranks():
     experts = nn.ModuleList([None, None, mlp(), mlp()])
     assert_counts(module(gate=linear(), experts=experts, top_k=2, ep_size=2), dense=ROUTER, expert=2 * MATRIX)
+
+
+def test_block_that_knows_the_world_size_may_still_hold_every_expert():
+    block = module(gate=linear(), experts=mlps(), top_k=2, num_local_experts=EXPERTS, world_size=8)
+    assert_counts(block, dense=ROUTER, expert=2 * MATRIX)
 
 
 def test_router_outranks_a_stale_copy_of_top_k():

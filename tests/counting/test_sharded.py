@@ -11,6 +11,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from lightning_swap.analysis.counting import count_parameters
+from lightning_swap.analysis.counting.count import count_quietly
 from tests.counting import stand_ins
 from tests.counting.models import Experts, LanguageModel, Layer
 from tests.counting.stand_ins import EXPERTS, INNER, MATRIX, ROUTER, WIDTH, linear, mlps, module
@@ -77,6 +78,7 @@ def dtensor_experts(mesh):
     made = model()
     for layer in made.layers:
         shard_by_expert(layer.experts, mesh)
+        layer.experts.num_experts = EXPERTS // 2  # as transformers does
     return made
 
 
@@ -150,6 +152,7 @@ def count_all():
             if rank == dist.get_rank():
                 results[shard.__name__] = (count_parameters(made), held)
             dist.barrier()
+    results["wide router"] = count_quietly(module(gate=linear(WIDTH, 8), experts=mlps(), top_k=2, num_experts=EXPERTS))
     return results
 
 
@@ -169,3 +172,9 @@ def test_each_rank_counts_the_whole_model(ranks, shard):
 def test_fairscale_by_hand(ranks):
     counts, _ = ranks[1]["fairscale_moe"]
     assert (counts.total, counts.active) == (ROUTER + 4 * 2 * MATRIX, ROUTER + 2 * 2 * MATRIX)
+
+
+def test_router_with_extra_outputs_is_not_taken_for_expert_parallelism(ranks):
+    counts = ranks[0]["wide router"]
+    assert counts.total == 2 * ROUTER + EXPERTS * 2 * MATRIX
+    assert "not understood" in counts.warnings[0]

@@ -11,6 +11,7 @@ import transformers
 from transformers.models.auto.configuration_auto import model_type_to_module_name
 
 from lightning_swap.analysis.counting import count_parameters
+from lightning_swap.cli.count import main
 from tests.counting.architectures import ARCHITECTURES
 
 PUBLISHED = json.loads((Path(__file__).parent / "moe_models.json").read_text())
@@ -61,6 +62,19 @@ def test_moe_architecture_matches_arithmetic_on_its_config(model_type):
     counts = count_parameters(model)
     assert idle > 0
     assert (counts.total, counts.active, counts.warnings) == (size(model), size(model) - idle, ())
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("model_type", ARCHITECTURES)
+def test_command_gives_the_same_counts_from_the_saved_config(model_type, capsys):
+    architecture = ARCHITECTURES[model_type]
+    model = build(model_type, architecture.model_class, **architecture.settings)
+    model.config.architectures = [type(model).__name__]
+    model.config.save_pretrained("saved")
+    assert main(["saved", "--json"]) == 0, capsys.readouterr().err
+    result = json.loads(capsys.readouterr().out)
+    active = size(model) - architecture.idle(model.config)
+    assert (result["total"], result["active"], result["warnings"]) == (size(model), active, [])
 
 
 def test_no_moe_architecture_is_missing_from_the_sweep():

@@ -70,7 +70,9 @@ def _fairscale(block: Node) -> ExpertGroup | None:
     bank = block.children.get("experts")
     if bank is None or not is_list(bank) or stated(block.module, "num_local_experts") != len(bank.parts()):
         return None
-    return _spread_over_ranks(bank, _top_k(block), stated(block.module, "world_size"))
+    group = _spread_over_ranks(bank, _top_k(block), stated(block.module, "world_size"))
+    # Others use these names too, with every expert on every rank.
+    return group if group and _num_experts(block, []) in (None, group.num_experts) else None
 
 
 def _doge(block: Node) -> ExpertGroup | None:
@@ -201,5 +203,7 @@ def _is_split(block: Node, local: int, num_experts: int) -> bool:
         return False
     if stated(block.module, "ep_size") == ranks:
         return True
+    if stated(block.module, *NUM_EXPERTS) == local:
+        return False  # the router's extra outputs may be noise scales, or experts that do nothing
     running = torch.distributed.is_available() and torch.distributed.is_initialized()
     return running and torch.distributed.get_world_size() % ranks == 0

@@ -140,7 +140,21 @@ def _recorded_shape(module: nn.Module, name: str, parameter: nn.Parameter) -> tu
         if name in cuts and stated(module, local) and (whole := stated(module, *wholes)):
             shape[cuts[name]] = whole
             return tuple(shape)
+    if hasattr(parameter, "_local_type"):
+        return _declared_shape(module, name, shape)
     return None if recorded is None else tuple(shape)
+
+
+def _declared_shape(module: nn.Module, name: str, local: list[int]) -> tuple[int, ...]:
+    """torchtitan keeps plain, SPMD-typed shards until FSDP takes them. Its layers still state their whole sizes."""
+    rows = stated(module, "out_features", "num_embeddings")
+    columns = stated(module, "in_features", "embedding_dim")
+    if rows and columns and name in ("weight", "bias"):
+        last = [rows, columns] if name == "weight" else [rows]
+        local[-len(last) :] = last
+        if (groups := stated(module, "group_size")) and len(local) > len(last):
+            local[0] = groups
+    return tuple(local)
 
 
 def _is_flat(parameter: nn.Parameter) -> bool:
