@@ -60,13 +60,8 @@ class AnyDeviceStrategy(NPUSupport, DDPStrategy):
 
     @override
     def setup_distributed(self) -> None:
-        if self.is_single_device:
-            return
-        if self._on_npu and self._start_method == "spawn":
-            # Lightning hands a spawned process the generators of the CPU and CUDA only.
-            torch_npu = load_torch_npu()
-            torch_npu.npu.manual_seed_all(torch.initial_seed())
-        super().setup_distributed()
+        if not self.is_single_device:
+            super().setup_distributed()
 
     @override
     def setup(self, trainer: "pl.Trainer") -> None:
@@ -108,6 +103,16 @@ class AnyDeviceStrategy(NPUSupport, DDPStrategy):
             super().teardown()
 
     # Several NPUs.
+
+    @override
+    def _connect_npus(self) -> None:
+        if self.is_single_device:
+            return
+        if self._start_method == "spawn":
+            # Lightning hands a spawned process the generators of the CPU and CUDA only.
+            torch_npu = load_torch_npu()
+            torch_npu.npu.manual_seed_all(torch.initial_seed())
+        super()._connect_npus()
 
     @override
     def determine_ddp_device_ids(self) -> list[int] | None:

@@ -3,10 +3,11 @@
 import atexit
 import sys
 import warnings
+from datetime import timedelta
 from typing import Any
 
 import torch
-from lightning.fabric.utilities.distributed import _destroy_dist_connection
+from lightning.fabric.utilities.distributed import _destroy_dist_connection, _init_dist_connection
 from lightning.fabric.utilities.types import _PATH
 from lightning.fabric.utilities.warnings import PossibleUserWarning
 from lightning.pytorch.plugins import Precision
@@ -25,6 +26,7 @@ class NPUSupport(ParallelStrategy):
 
     supports_npu = True  # NPUAccelerator refuses a strategy without this
     _process_group_backend: str | None
+    _timeout: timedelta | None
     _random_state_before_sanity_check: torch.Tensor | None = None
 
     @property
@@ -43,21 +45,27 @@ class NPUSupport(ParallelStrategy):
 
     @override
     def setup_environment(self) -> None:
-        if not self._on_npu:
+        if self._on_npu:
+            assert self.accelerator is not None
+            self.accelerator.setup_device(self.root_device)
+            refuse_unsupported_precision(self.precision_plugin)
+            self._connect_npus()
+        else:
             self._warn_of_idle_npu()
-            return super().setup_environment()
-        self._process_group_backend = self._process_group_backend or "hccl"
-        had_process_group = torch.distributed.is_initialized()
         super().setup_environment()
-        if torch.distributed.is_initialized() and not had_process_group:
-            self._adapt_process_group()
-        return refuse_unsupported_precision(self.precision_plugin)
 
-    def _adapt_process_group(self) -> None:
+    def _connect_npus(self) -> None:
+        """Gets in before Lightning, which binds the group to the device.
+
+        From a bound group torch cannot make a gloo group, and it makes a device mesh by splitting, as NCCL can.
+        """
+        self._process_group_backend = self._process_group_backend or "hccl"
+        if torch.distributed.is_initialized():
+            return
+        assert self.cluster_environment is not None
+        self.set_world_ranks()  # type: ignore[attr-defined]
+        _init_dist_connection(self.cluster_environment, self._process_group_backend, timeout=self._timeout)
         atexit.register(_destroy_dist_connection)  # Lightning does this for NCCL only
-        # Lightning binds the group to the device, after which torch cannot make a gloo group beside it.
-        assert torch.distributed.group.WORLD is not None
-        torch.distributed.group.WORLD.bound_device_id = None
         warnings.filterwarnings("ignore", r"barrier\(\): using the device under current context")  # the right one
 
     def _warn_of_idle_npu(self) -> None:

@@ -100,6 +100,7 @@ def free_what_another_stream_uses(device):
         if recorded:
             tensor.record_stream(side)
         del tensor
+        torch.ones(8, device="npu")
         assert len(device.races) == (not recorded)
     assert "was freed while" in device.races.pop()
 

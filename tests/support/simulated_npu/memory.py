@@ -37,15 +37,14 @@ class DeviceBlock:
                 DEVICE.peak = max(DEVICE.peak, DEVICE.allocated)
                 self.log.add(self.stream, "an earlier owner of newly allocated memory", 0, nbytes, writes=True)
 
-    def __del__(self, device=DEVICE, lock=LOCK, finished=streams.FINISHED):  # globals are gone at exit
+    def __del__(self, device=DEVICE, lock=LOCK):  # globals are gone at exit
         if not self.size:
             return
         with lock:
             device.allocated -= self.size
-            for stream, step in self.log.last_step.items():
-                seen = max(self.stream.clock.get(stream, 0), finished.get(stream, 0))
-                if step > seen and stream not in self.recorded_streams:
-                    device.races.append(f"memory of {self.stream.name} was freed while {stream.name} may still use it")
+            self.stream.users_of_freed_memory += [
+                (stream, step) for stream, step in self.log.last_step.items() if stream not in self.recorded_streams
+            ]
 
 
 class PinnedBlock:

@@ -20,7 +20,10 @@ def install():
     vars(npu).update({name: getattr(streams, name) for name in _FROM_STREAMS.split()})
     vars(npu).update(_device_functions(), **_memory_functions(), **_random_functions())
     _setup_privateuseone_for_python_backend("npu", backend_module=npu)
-    torch.accelerator.current_device_index = streams.current_device  # torch's own cannot ask a Python device
+    # FSDP2 and the collectives call these, and torch's own cannot ask a Python device.
+    torch.accelerator.current_device_index = streams.current_device
+    torch.accelerator.current_stream = streams.current_stream
+    torch.accelerator.synchronize = streams.synchronize
 
 
 def _device_functions():

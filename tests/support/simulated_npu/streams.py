@@ -66,12 +66,17 @@ class Stream(Actor):
         super().__init__(f"stream {self.stream_id}")
         self.device_index = index_of(device)
         self.device = torch.device("npu", self.device_index)
+        self.users_of_freed_memory = []
         _streams.append(self)
 
     def enqueue(self):
         """Starts a step, which comes after all that the calling thread knows of."""
         merge(self.clock, this_thread().clock)
         self.step()
+        while self.users_of_freed_memory:  # this step may have been given that memory
+            user, step = self.users_of_freed_memory.pop()
+            if step > max(self.clock.get(user, 0), FINISHED.get(user, 0)):
+                DEVICE.races.append(f"memory of {self.name} was freed while {user.name} may still use it")
 
     def wait_event(self, event):
         self.learn(event.clock)
