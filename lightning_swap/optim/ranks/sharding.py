@@ -48,6 +48,18 @@ class Sharding:
         """This rank's memory of a parameter or a gradient."""
         return tensor
 
+    def local_state(self, parameter: Tensor, state: Any) -> Any:
+        """What this rank keeps of a parameter's state or master, given as the plain optimizer would have it."""
+        return state
+
+    def global_state(self, parameter: Tensor, state: Any) -> Any:
+        """The inverse of `local_state`."""
+        return state
+
+    def gradient_to_swap(self, parameter: Tensor) -> Tensor | None:
+        """This rank's memory of the gradient that backward has just finished, or None if it must stay where it is."""
+        return parameter.grad
+
     def set_gradient(self, parameter: Tensor, local_gradient: Tensor) -> None:
         parameter.grad = local_gradient
 

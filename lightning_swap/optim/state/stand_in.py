@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from lightning_swap.optim import torch_internals
 from lightning_swap.optim.tensors import leaves, map_leaves
@@ -33,6 +34,10 @@ class Source(ABC):
         self.kept = self.value()
         return self.kept
 
+    def part(self, box: tuple[slice, ...]) -> Tensor:
+        """A block of the tensor. A source that can read one by itself returns a stand-in."""
+        return self.value()[box]
+
     def shortcut(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The operator's result, if it can be had without keeping the values. Otherwise `NotImplemented`."""
         return NotImplemented
@@ -54,6 +59,8 @@ class StandIn(Tensor):
         kwargs = kwargs or {}
         if operator in (aten.detach.default, aten.alias.default):
             return StandIn(args[0].source)
+        if operator is aten.is_pinned.default:
+            return False
         first = next(leaves((args, kwargs), StandIn))
         if (result := first.source.shortcut(operator, args, kwargs)) is not NotImplemented:
             return result
@@ -88,4 +95,14 @@ class StandIn(Tensor):
 
 def resolve(value: Any) -> Any:
     """Nested containers, with real tensors in place of stand-ins."""
-    return map_leaves(lambda tensor: tensor.source.value(), value, StandIn)
+    return map_leaves(_real, value)
+
+
+def _real(tensor: Tensor) -> Tensor:
+    if isinstance(tensor, StandIn):
+        return tensor.source.value()
+    if isinstance(tensor, DTensor):
+        with torch.no_grad():
+            if isinstance(tensor.to_local(), StandIn):
+                return tensor.clone()
+    return tensor

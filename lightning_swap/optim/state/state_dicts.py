@@ -1,6 +1,7 @@
 """Converts between the engine's state and the plain optimizer's `state_dict` format."""
 
 from collections import defaultdict
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -21,6 +22,7 @@ FORMAT_VERSION = 1
 def plain_twin(engine: Engine, state: Any) -> Optimizer:
     """An optimizer of the user's class, with the same groups and this state."""
     optimizer = engine.optimizer
+    state = _by_parameter(engine.sharding.global_state, state)
     attributes = {"param_groups": optimizer.param_groups, "state": defaultdict(dict, state)}
     hooks = {name: getattr(optimizer, name) for name in torch_internals.SAVE_HOOKS}
     return torch_internals.bare_optimizer(engine.cls, {**own_attributes(optimizer), **attributes, **hooks})
@@ -32,10 +34,11 @@ def to_state_dict(engine: Engine, saved: SavedState) -> dict[str, Any]:
         numbers: dict[Tensor, int] = {}
         for number, parameter in enumerate(_parameters(engine.optimizer.param_groups)):
             numbers.setdefault(parameter, number)
+        masters = _by_parameter(engine.sharding.global_state, saved.masters)
         state_dict[EXTRAS] = {
             "format_version": FORMAT_VERSION,
             "master_weights": _master_kind(engine),
-            "masters": {numbers[parameter]: master for parameter, master in saved.masters.items()},
+            "masters": {numbers[parameter]: master for parameter, master in masters.items()},
         }
     return state_dict
 
@@ -61,9 +64,11 @@ def load_state_dict(engine: Engine, state_dict: dict[str, Any], **observers: Any
             "Build the optimizer and its groups as they were when saved."
         ) from error
     parameter_of = dict(zip(_parameters(state_dict["param_groups"]), _parameters(twin.param_groups), strict=True))
+    states = {parameter_of.get(key, key): state for key, state in state_dict["state"].items()}
+    masters = {parameter_of[key]: master for key, master in extras.get("masters", {}).items()}
     saved = SavedState(
-        states={parameter_of.get(key, key): state for key, state in state_dict["state"].items()},
-        masters={parameter_of[key]: master for key, master in extras.get("masters", {}).items()},
+        states=_by_parameter(engine.sharding.local_state, states),
+        masters=_by_parameter(engine.sharding.local_state, masters),
         ties_differ=extras.get("master_weights", _master_kind(engine)) != _master_kind(engine),
         rest={key: value for key, value in state_dict.items() if key not in ("state", "param_groups")},
         **observers,
@@ -90,6 +95,10 @@ def check_format_version(extras: dict[str, Any]) -> None:
             f"This checkpoint has lightning_swap format version {version!r}, and this release reads version "
             f"{FORMAT_VERSION}. A newer release wrote it: upgrade lightning_swap."
         )
+
+
+def _by_parameter(convert: Callable[[Tensor, Any], Any], values: Mapping[Any, Any]) -> dict[Any, Any]:
+    return {key: convert(key, value) if isinstance(key, Tensor) else value for key, value in values.items()}
 
 
 def _parameters(groups: list[dict[str, Any]]) -> list[Any]:

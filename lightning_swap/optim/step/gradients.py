@@ -185,7 +185,8 @@ class GradientSwap:
         self.wait()
         if parameter.grad is None or not self._shelf.suits(parameter):
             return
-        gradient = self._shelf.sharding.local(parameter.grad)
+        if (gradient := self._shelf.sharding.gradient_to_swap(parameter)) is None:
+            return
         source = getattr(gradient, "source", None)
         if isinstance(source, StoredGradient) and source.swap is self and source.kept is not None:
             gradient = source.kept  # autograd has added to the stored gradient

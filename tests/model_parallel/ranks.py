@@ -1,0 +1,102 @@
+"""Runs many tests in one set of rank processes, since starting the ranks takes longer than most tests."""
+
+import functools
+import importlib
+import inspect
+import os
+import time
+import traceback
+
+import pytest
+import torch
+
+from tests.support.processes import CONTEXT, free_port
+
+SECONDS = 120
+
+
+class Ranks:
+    """Processes that wait for functions to run. A failure may leave them out of step, so it ends them."""
+
+    def __init__(self, world_size):
+        meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(world_size)}
+        self.members = []
+        for rank in range(world_size):
+            ours, theirs = CONTEXT.Pipe()
+            environment = {**os.environ, **meeting, "RANK": str(rank), "LOCAL_RANK": str(rank)}
+            process = CONTEXT.Process(target=_serve, args=(theirs, environment), daemon=True)
+            process.start()
+            theirs.close()
+            self.members.append((process, ours))
+
+    def run(self, module, name, arguments):
+        for _, pipe in self.members:
+            pipe.send((module, name, arguments, os.getcwd()))
+        deadline = time.monotonic() + SECONDS
+        failures = []
+        for rank, (_, pipe) in enumerate(self.members):
+            failure = pipe.recv() if pipe.poll(max(0, deadline - time.monotonic())) else "It hangs."
+            failures += [f"Rank {rank}: {failure}"] if failure else []
+        return failures
+
+    def close(self):
+        for process, _ in self.members:
+            process.kill()
+            process.join()
+
+
+_running = {}
+
+
+def run(world_size, function, **arguments):
+    """Runs a module-level function on every rank, in the test's folder."""
+    ranks = _running.pop(world_size, None) or Ranks(world_size)
+    failures = ["unfinished"]
+    try:
+        failures = ranks.run(function.__module__, function.__name__, arguments)
+    finally:
+        if failures:
+            ranks.close()
+        else:
+            _running[world_size] = ranks
+    if failures:
+        pytest.fail("\n".join(failures), pytrace=False)
+
+
+def close_all():
+    while _running:
+        _running.popitem()[1].close()
+
+
+def on_ranks(*world_sizes):
+    """Makes a test run on every rank, once for each world size. Its arguments must be picklable."""
+
+    def decorate(test):
+        @functools.wraps(test)
+        def run_test(world_size, **arguments):
+            run(world_size, test, **arguments)
+
+        names = ["world_size", *inspect.signature(test).parameters]
+        run_test.__signature__ = inspect.Signature(
+            [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in names]
+        )
+        run_test.on_each_rank = test
+        return pytest.mark.parametrize("world_size", world_sizes)(run_test)
+
+    return decorate
+
+
+def _serve(pipe, environment):
+    os.environ.clear()
+    os.environ.update(environment)
+    torch.set_num_threads(1)
+    while True:
+        module, name, arguments, folder = pipe.recv()
+        os.chdir(folder)
+        try:
+            function = getattr(importlib.import_module(module), name)
+            getattr(function, "on_each_rank", function)(**arguments)
+        except BaseException:
+            pipe.send(traceback.format_exc())
+            return  # which tells the ranks that are waiting for this one
+        pipe.send(None)
