@@ -58,6 +58,7 @@ SETTINGS = [
     (2, {}, "16-mixed"),
     (2, {"swap_to": "disk", "overlap": True}, "32-true"),
     (2, {"sharding": "none"}, "bf16-mixed"),
+    (2, {"sharding": "oss"}, "16-mixed"),
 ]
 
 
