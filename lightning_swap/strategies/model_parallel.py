@@ -1,18 +1,36 @@
 """`SwapModelParallelStrategy`."""
 
 import os
+from collections.abc import Mapping
 from typing import Any
 
+import torch
 import torch.distributed as dist
+from lightning.fabric.utilities.types import _PATH
+from lightning.pytorch.core.optimizer import LightningOptimizer
+from lightning.pytorch.plugins.io import CheckpointIO
+from lightning.pytorch.plugins.io.wrapper import _WrappingCheckpointIO
 from lightning.pytorch.strategies import ModelParallelStrategy
-from torch import Tensor
+from lightning.pytorch.utilities import rank_zero_warn
+from torch import Tensor, nn
+from torch.distributed.checkpoint.state_dict import get_model_state_dict
 from torch.optim import Optimizer
 from typing_extensions import override
 
+from lightning_swap.accelerators.checkpoints import without_npu_tensors
 from lightning_swap.optim.optimizer import convert, engine_of
 from lightning_swap.optim.options import MasterWeights, SwapOptions, SwapTo
 from lightning_swap.optim.ranks.dtensors import DTensorSharding
 from lightning_swap.optim.ranks.peers import GlooPeers, Peers
+from lightning_swap.optim.state import state_dicts
+from lightning_swap.optim.state.stand_in import resolve
+from lightning_swap.strategies import checkpoint_format
+from lightning_swap.strategies import model_parallel_states as states
+from lightning_swap.strategies.checkpoint_io import StreamingCheckpointIO, progress_bar
+from lightning_swap.strategies.model_parallel_folders import META, Folder, save_folder, together
+from lightning_swap.strategies.model_parallel_gathering import gather_on_first_rank
+from lightning_swap.strategies.model_parallel_reading import load_folder, read_on_demand
+from lightning_swap.strategies.model_parallel_weights import load_weights, warn_of_lost_values
 from lightning_swap.strategies.npu_support import NPUSupport
 from lightning_swap.strategies.swap_support import SwapSupport
 
@@ -63,6 +81,13 @@ class SwapModelParallelStrategy(SwapSupport, NPUSupport, ModelParallelStrategy):
         self._peers = Peers()
         self._world: Any = None
 
+    @property
+    def _module(self) -> nn.Module:
+        assert self.model is not None
+        return self.model
+
+    # Training.
+
     @override
     def setup_environment(self) -> None:
         super().setup_environment()
@@ -71,12 +96,141 @@ class SwapModelParallelStrategy(SwapSupport, NPUSupport, ModelParallelStrategy):
 
     @override
     def _convert(self, optimizer: Optimizer) -> Optimizer:
-        engine = engine_of(optimizer)
-        cls = engine.cls if engine else type(optimizer)
-        assert self.model is not None
-        names = {parameter: name for name, parameter in self.model.named_parameters()}
+        module = self._module
 
         def name(parameter: Tensor) -> str:
-            return names.get(parameter, str(parameter.shape))
+            return names.get(parameter) or states.parameter_names(module).get(parameter, str(parameter.shape))
 
-        return convert(optimizer, self.swap_options, DTensorSharding(self._peers, cls, self.root_device, name))
+        with together(self._peers, "setting up the optimizer"):
+            names = states.parameter_names(module)
+            sharding = DTensorSharding(self._peers, _plain_class(optimizer), self.root_device, name)
+            return convert(optimizer, self.swap_options, sharding)
+
+    @override
+    def teardown(self) -> None:
+        super().teardown()
+        self.checkpoint_io.teardown()  # waits for an asynchronous save, which the parent does not
+
+    # Saving.
+
+    @property
+    @override
+    def checkpoint_io(self) -> CheckpointIO:
+        if self._checkpoint_io is None:
+            self._checkpoint_io = StreamingCheckpointIO()
+        elif isinstance(self._checkpoint_io, _WrappingCheckpointIO):
+            self._checkpoint_io.checkpoint_io = StreamingCheckpointIO()  # takes effect only where none was given
+        return self._checkpoint_io
+
+    @checkpoint_io.setter
+    @override
+    def checkpoint_io(self, checkpoint_io: CheckpointIO) -> None:
+        self._checkpoint_io = checkpoint_io
+
+    @override
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        self._wait()  # raises after a broken step
+        weights = get_model_state_dict(self._module)
+        return weights if self._save_distributed_checkpoint else self._gathered(weights)
+
+    @override
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        if isinstance(optimizer, LightningOptimizer):
+            optimizer = optimizer.optimizer
+        if (engine := engine_of(optimizer)) is None:
+            return optimizer.state_dict()
+        names = states.Names(self._module, optimizer)
+        with together(self._peers, "saving the optimizer's state"):
+            state = state_dicts.to_state_dict(engine, engine.snapshot())
+        state = states.by_name(state, names, self._peers, state_dicts.master_kind(engine))
+        return state if self._save_distributed_checkpoint else self._gathered(states.by_place_in_model(state, names))
+
+    @override
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: _PATH, storage_options: Any = None) -> None:
+        if storage_options is not None:
+            ModelParallelStrategy.save_checkpoint(self, checkpoint, filepath, storage_options)  # raises, and explains
+        url = self._peers.exchange("saving a checkpoint", str(filepath))[0]
+        checkpoint = checkpoint_format.with_extras(checkpoint, self._class_names())
+        try:
+            warn_of_lost_values(checkpoint, self._module, self._peers)
+            if self._save_distributed_checkpoint:
+                self._save_folder(checkpoint, url)
+            else:
+                with together(self._peers, f"saving {url}"):
+                    if self.is_global_zero:
+                        self._save_file(checkpoint, url)
+        finally:
+            for engine in self.engines:
+                engine.close_snapshot()
+
+    def _gathered(self, state: dict[str, Any]) -> dict[str, Any]:
+        return gather_on_first_rank(state, self._peers, self.swap_options.swap_dir)
+
+    def _save_folder(self, checkpoint: dict[str, Any], url: str) -> None:
+        if type(self.checkpoint_io) is not StreamingCheckpointIO:
+            rank_zero_warn(
+                f"The {type(self.checkpoint_io).__name__} plugin does not write distributed checkpoints, as under "
+                "ModelParallelStrategy. To use it, pass save_distributed_checkpoint=False."
+            )
+        save_folder(checkpoint, url, self._peers)
+
+    def _save_file(self, checkpoint: dict[str, Any], url: str) -> None:
+        is_streamed = isinstance(self.checkpoint_io, StreamingCheckpointIO)
+        if (earlier := Folder(url)).exists():
+            if not earlier.has(META):
+                raise IsADirectoryError(f"The checkpoint path exists and is a directory: {url}")
+            if is_streamed and earlier.is_local:
+                Folder(earlier.beside()).remove()
+                self.checkpoint_io.save_checkpoint(checkpoint, earlier.beside())
+                earlier.remove()
+                os.rename(earlier.beside(), earlier.path)
+                return
+            earlier.remove()
+        if not is_streamed:  # any other plugin may keep what it is given
+            checkpoint = without_npu_tensors(resolve(checkpoint)) if self._on_npu else resolve(checkpoint)
+        self.checkpoint_io.save_checkpoint(checkpoint, url)
+
+    # Loading. Unlike the parent, this leaves it to Lightning's own steps, so on_load_checkpoint sees every value.
+
+    @property
+    @override
+    def lightning_restore_optimizer(self) -> bool:
+        return True
+
+    @override
+    def load_checkpoint(self, checkpoint_path: _PATH, weights_only: bool | None = None) -> dict[str, Any]:
+        url = self._peers.exchange("loading a checkpoint", str(checkpoint_path))[0]
+        assert self.lightning_module is not None
+        with together(self._peers, f"loading {url}"):
+            if Folder(url).exists():
+                return load_folder(url, self._peers, weights_only, self.lightning_module.trainer.state.fn == "fit")
+            checkpoint = self.checkpoint_io.load_checkpoint(url, weights_only=weights_only)
+            checkpoint_format.refuse_newer_format(checkpoint)
+            return checkpoint
+
+    @override
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        with together(self._peers, "loading the weights"):
+            load_weights(self._module, checkpoint["state_dict"], strict)
+
+    @override
+    @torch.no_grad()
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        # Plain Lightning saves the weights as an OrderedDict.
+        may_be_parents = type(checkpoint["state_dict"]) is dict and state_dicts.EXTRAS not in checkpoint
+        with together(self._peers, "loading the optimizer's state"):
+            saved_states = checkpoint_format.optimizer_states(checkpoint, self._class_names())
+            for optimizer, saved in zip(self.optimizers, saved_states, strict=False):
+                if (engine := engine_of(optimizer)) is not None:
+                    saved = states.for_optimizer(saved, states.Names(self._module, optimizer), may_be_parents)
+                    saved.update({key: read_on_demand(saved[key]) for key in ("state", state_dicts.EXTRAS)})
+                    with progress_bar("Restoring optimizer state", None, " chunks") as bar:
+                        state_dicts.load_state_dict(engine, saved, on_chunk=bar.update)
+
+    def _class_names(self) -> list[str]:
+        return [_plain_class(optimizer).__name__ for optimizer in self.optimizers]
+
+
+def _plain_class(optimizer: Optimizer) -> type[Optimizer]:
+    engine = engine_of(optimizer)
+    return engine.cls if engine else type(optimizer)

@@ -114,7 +114,7 @@ class Model(L.LightningModule):
 
     def inputs(self, batch):
         """Ranks that share a copy of the model share a batch."""
-        replica = self.device_mesh["data_parallel"].get_local_rank() if self.device_mesh else 0
+        replica = self.device_mesh["data_parallel"].get_local_rank() if self.device_mesh is not None else 0
         generator = torch.Generator().manual_seed(100 * int(batch) + replica)
         return torch.randn(6, WIDTH, generator=generator).to(self.device, self.dtype)
 
@@ -127,6 +127,18 @@ class Model(L.LightningModule):
         return [0, 1, 2]
 
     val_dataloader = test_dataloader = predict_dataloader = train_dataloader
+
+
+class IdleExperts(Model):
+    """On these ranks, the experts have no gradient in the first steps."""
+
+    def __init__(self, idle_steps, ranks, **options):
+        super().__init__(tensor_parallel, **options)
+        self.idle_steps, self.idle_ranks = idle_steps, ranks
+
+    def on_after_backward(self):
+        if self.global_step < self.idle_steps and self.global_rank in self.idle_ranks:
+            self.net.experts.weight.grad = None
 
 
 class RunningRanks(LightningEnvironment):

@@ -70,7 +70,9 @@ class Sharding:
         return wanted
 
     def total_norm(self, local_norms: Mapping[Tensor, Tensor]) -> Tensor:
-        return torch.linalg.vector_norm(torch.stack([norm.float() for norm in local_norms.values()]))
+        """Every rank must call it, with gradients or without."""
+        norms = [norm.float() for norm in local_norms.values()]
+        return torch.linalg.vector_norm(torch.stack(norms)) if norms else torch.zeros(())
 
     def check_agreement(self, optimizer: Optimizer, has_gradient: Mapping[Tensor, bool]) -> None:
         """Raises, before any weight changes, if the ranks are not about to take the same step."""

@@ -37,7 +37,7 @@ def to_state_dict(engine: Engine, saved: SavedState) -> dict[str, Any]:
         masters = _by_parameter(engine.sharding.global_state, saved.masters)
         state_dict[EXTRAS] = {
             "format_version": FORMAT_VERSION,
-            "master_weights": _master_kind(engine),
+            "master_weights": master_kind(engine),
             "masters": {numbers[parameter]: master for parameter, master in masters.items()},
         }
     return state_dict
@@ -69,7 +69,7 @@ def load_state_dict(engine: Engine, state_dict: dict[str, Any], **observers: Any
     saved = SavedState(
         states=_by_parameter(engine.sharding.local_state, states),
         masters=_by_parameter(engine.sharding.local_state, masters),
-        ties_differ=extras.get("master_weights", _master_kind(engine)) != _master_kind(engine),
+        ties_differ=extras.get("master_weights", master_kind(engine)) != master_kind(engine),
         rest={key: value for key, value in state_dict.items() if key not in ("state", "param_groups")},
         **observers,
     )
@@ -105,5 +105,5 @@ def _parameters(groups: list[dict[str, Any]]) -> list[Any]:
     return [parameter for group in groups for parameter in group["params"]]
 
 
-def _master_kind(engine: Engine) -> str:
+def master_kind(engine: Engine) -> str:
     return "remainder" if engine.options.master_weights == "remainder" else "fp32"

@@ -1,0 +1,241 @@
+"""Writes a checkpoint folder in the format of `ModelParallelStrategy`, as a stream, and whole or not at all.
+
+Note [Replacing a folder]
+No portable call swaps two folders. So each save's files have names of their own and go beside the old ones, and
+replacing `.metadata`, which names them, is the one moment at which the checkpoint changes. `meta.pt` has to change at
+that moment too: it is written first as `meta.<save id>.pt`, which a reader prefers for as long as it exists.
+"""
+
+import contextlib
+import fnmatch
+import io
+import os
+import pickle
+import posixpath
+import uuid
+import zlib
+from collections import deque
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from fsspec.core import url_to_fs
+from fsspec.implementations.local import LocalFileSystem
+from torch import Tensor
+from torch.distributed.checkpoint.filesystem import CURRENT_DCP_VERSION, _StorageInfo
+from torch.distributed.checkpoint.metadata import Metadata, StorageMeta
+from torch.distributed.checkpoint.storage import WriteResult
+from torch.futures import Future
+
+from lightning_swap.optim.errors import SwapError
+from lightning_swap.optim.ranks.peers import Peers
+from lightning_swap.optim.state.stand_in import StandIn
+from lightning_swap.optim.state.state_dicts import EXTRAS
+from lightning_swap.optim.tensors import leaves
+from lightning_swap.strategies.archive import Archive
+from lightning_swap.strategies.atomic_files import replace_atomically
+from lightning_swap.strategies.checkpoint_io import progress_bar
+
+INDEX = ".metadata"
+META = "meta.pt"
+MASTERS = "lightning_swap_masters"
+
+
+@contextlib.contextmanager
+def together(peers: Peers, purpose: str) -> Iterator[None]:
+    """If the block fails on any rank, it fails on all, with the cause."""
+    failure = None
+    try:
+        yield
+    except Exception as error:
+        failure = error
+    peers.share_outcome(purpose, failure)
+
+
+class Folder:
+    """A local folder or an fsspec URL."""
+
+    def __init__(self, url: str) -> None:
+        self.filesystem, self.path = url_to_fs(url)
+        self.is_local = isinstance(self.filesystem, LocalFileSystem)
+        self.url = self.path if self.is_local else url.rstrip("/")
+
+    def __truediv__(self, name: str) -> str:
+        return posixpath.join(self.path, name)
+
+    def exists(self) -> bool:
+        self.filesystem.invalidate_cache()  # other ranks write here too
+        return not self.url.startswith(("http://", "https://")) and self.filesystem.isdir(self.path)
+
+    def has(self, name: str) -> bool:
+        return self.filesystem.isfile(self / name)
+
+    def names(self) -> list[str]:
+        return [posixpath.basename(path) for path in self.filesystem.ls(self.path, detail=False) if path != self.path]
+
+    def beside(self) -> str:
+        """A hidden name, under which a local checkpoint is written until it is whole."""
+        return os.path.join(os.path.dirname(self.path), f".{os.path.basename(self.path)}.partial")
+
+    def remove(self) -> None:
+        """Whatever has this name: a folder, a file or a link."""
+        if self.is_local and os.path.islink(self.path):
+            os.unlink(self.path)
+        elif self.filesystem.exists(self.path):
+            self.filesystem.rm(self.path, recursive=True)
+
+
+def pending_meta(save_id: Any) -> str:
+    return f"meta.{save_id}.pt"
+
+
+def save_folder(checkpoint: dict[str, Any], url: str, peers: Peers) -> None:
+    """Every rank calls this. `checkpoint` has the extras of `checkpoint_format`."""
+    purpose = f"saving {url}"
+    save_id = peers.exchange(purpose, uuid.uuid4().hex[:12])[0]
+    with together(peers, purpose), _explained(url):
+        target = Folder(url)
+        is_new = target.is_local and (os.path.islink(target.path) or not target.exists())
+        if is_new and peers.rank == 0:
+            Folder(target.beside()).remove()  # what a killed save has left
+        shards, meta = _split(checkpoint)
+    is_new = peers.exchange(purpose, is_new)[0]
+    folder = Folder(target.beside()) if is_new else target
+    writer = _StreamingWriter(folder, save_id, peers.rank)
+    try:
+        with _explained(url):
+            _save_shards(shards, writer, peers)
+        with together(peers, purpose), _explained(url):
+            if peers.rank == 0:
+                writer.commit(meta)
+                if is_new:
+                    target.remove()  # a link, or a checkpoint of one file
+                    os.rename(folder.path, target.path)
+    except Exception:
+        if peers.rank == 0 and not writer.is_committed:
+            with contextlib.suppress(OSError):
+                folder.remove() if is_new else writer.remove_own_files()
+        raise
+
+
+@contextlib.contextmanager
+def _explained(url: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, SwapError) as error:
+        raise SwapError(f"Could not save the checkpoint {url}: {error}\nEarlier checkpoints are whole.") from error
+
+
+def _save_shards(shards: dict[str, Any], writer: "_StreamingWriter", peers: Peers) -> None:
+    planner = dcp.DefaultSavePlanner(dedup_save_to_lowest_rank=True)
+    try:
+        with torch.no_grad():  # or `to_local` takes a view, which fetches a stand-in for good
+            dcp.save(shards, storage_writer=writer, planner=planner, process_group=peers.group)
+    except dcp.CheckpointException as error:
+        rank, (cause, _) = min(error.failures.items())
+        if not isinstance(cause, Exception):
+            raise cause from None  # Ctrl-C
+        raise SwapError(f"rank {rank} failed with {type(cause).__name__}: {cause}") from error
+
+
+def _split(checkpoint: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """What goes through torch's distributed checkpoint, and what goes into `meta.pt`."""
+    meta = dict(checkpoint)
+    shards = {"state_dict": meta.pop("state_dict", {})}
+    shards.update({f"optimizer_{index}": state for index, state in enumerate(meta.pop("optimizer_states", []))})
+    optimizers = [dict(entry) for entry in meta[EXTRAS]["optimizers"]]
+    if masters := {str(index): entry.pop("masters") for index, entry in enumerate(optimizers) if "masters" in entry}:
+        shards[MASTERS] = masters
+    containers: list[Any] = []
+    shards = _simplify(shards, (), containers)
+    meta[EXTRAS] = {**meta[EXTRAS], "optimizers": optimizers, "containers": containers}
+    return shards, meta
+
+
+def _simplify(value: Any, path: tuple[Any, ...], notes: list[Any]) -> Any:
+    """Torch's format keeps only lists, and dicts with text keys. Notes how to rebuild the rest, innermost first."""
+    if isinstance(value, Mapping):
+        simple = {str(key): _simplify(item, (*path, str(key)), notes) for key, item in value.items()}
+        if not value or not all(isinstance(key, str) for key in value):
+            notes.append((path, "dict", list(value)))
+        return simple
+    if type(value) in (list, tuple, deque) and any(True for _ in leaves(value, Tensor | dict)):
+        items = [_simplify(item, (*path, index), notes) for index, item in enumerate(value)]
+        if type(value) is not list:
+            notes.append((path, type(value).__name__, getattr(value, "maxlen", None)))
+        return items
+    return value
+
+
+class _StreamingWriter(dcp.FileSystemWriter):
+    """Writes the same records as its parent class, which keeps every tensor until the file is closed."""
+
+    def __init__(self, folder: Folder, save_id: str, rank: int) -> None:
+        super().__init__(folder.path)
+        self.save_id = save_id
+        self.is_committed = False
+        self._folder = folder
+        self._file_name = f"__{rank}_{save_id}.distcp"
+
+    def prepare_local_plan(self, plan: dcp.SavePlan) -> dcp.SavePlan:
+        return plan
+
+    def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Future[list[WriteResult]]:
+        results = []
+        total = sum(item.tensor_storage_size() or 0 for item in plan.items)
+        with progress_bar("Saving checkpoint", total) as bar, self._create(self._file_name) as file:
+            for item in plan.items:
+                data, start = planner.resolve_data(item), file.tell()
+                if isinstance(data, io.BytesIO):
+                    file.write(data.getbuffer())
+                else:
+                    Archive(_compact(data)).write(file, bar.update)
+                length = file.tell() - start
+                results.append(WriteResult(item.index, length, _StorageInfo(self._file_name, start, length)))
+        done: Future[list[WriteResult]] = Future()
+        done.set_result(results)
+        return done
+
+    def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
+        metadata.version = CURRENT_DCP_VERSION
+        metadata.storage_data = {result.index: result.storage_data for of_rank in results for result in of_rank}
+        metadata.storage_meta = StorageMeta(save_id=self.save_id)
+        self._metadata = metadata
+
+    def commit(self, meta: dict[str, Any]) -> None:
+        """On rank 0, once every rank has written. See Note [Replacing a folder]."""
+        folder = self._folder
+        folder.filesystem.invalidate_cache()
+        for name in sorted({place.relative_path for place in self._metadata.storage_data.values()}):
+            if not folder.has(name):
+                raise SwapError(f"rank 0 does not see {name}. Save to a folder that all nodes share.")
+        index = pickle.dumps(self._metadata)
+        with self._create(pending_meta(self.save_id)) as file:
+            Archive({**meta, EXTRAS: {**meta[EXTRAS], "index_crc32": zlib.crc32(index)}}).write(file, lambda _: None)
+        with self._create(INDEX) as file:
+            file.write(index)
+        self.is_committed = True
+        folder.filesystem.mv(folder / pending_meta(self.save_id), folder / META)
+        for name in self._files_of_any_save():
+            if self.save_id not in name:
+                folder.filesystem.rm_file(folder / name)
+
+    def remove_own_files(self) -> None:
+        for name in self._files_of_any_save():
+            if self.save_id in name:
+                self._folder.filesystem.rm_file(self._folder / name)
+
+    def _files_of_any_save(self) -> list[str]:
+        names = self._folder.names() if self._folder.exists() else []
+        return fnmatch.filter(names, "__*_*.distcp") + fnmatch.filter(names, pending_meta("[0-9a-f]" * 12))
+
+    def _create(self, name: str) -> contextlib.AbstractContextManager[Any]:
+        return replace_atomically(f"{self._folder.url}/{name}")
+
+
+def _compact(tensor: Tensor) -> Tensor:
+    """A view would bring the whole of its storage along, such as FSDP2's padding."""
+    if isinstance(tensor, StandIn) or not tensor.is_cpu or tensor.untyped_storage().nbytes() == tensor.nbytes:
+        return tensor.detach()
+    return tensor.detach().clone()
