@@ -1,0 +1,7 @@
+"""Predicts a training step's peak memory without running it."""
+
+from lightning_swap.analysis.memory.estimate import StepTrace, estimate_memory, trace_step
+from lightning_swap.analysis.memory.result import MemoryEstimate
+from lightning_swap.analysis.memory.setup import Setup
+
+__all__ = ["MemoryEstimate", "Setup", "StepTrace", "estimate_memory", "trace_step"]

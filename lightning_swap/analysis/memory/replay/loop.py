@@ -1,0 +1,122 @@
+"""Lightning's training loop, played on a recording."""
+
+import functools
+from collections.abc import Sequence
+
+from lightning_swap.analysis.memory.replay.fsdp import ShardedGradients
+from lightning_swap.analysis.memory.replay.gradients import (
+    Buckets,
+    BucketViews,
+    Gradients,
+    HeldBucketViews,
+    ReducedToOwners,
+)
+from lightning_swap.analysis.memory.replay.ledger import Curve, Event, Ledger
+from lightning_swap.analysis.memory.replay.placement import Placement
+from lightning_swap.analysis.memory.replay.updates import UpdatePlan
+from lightning_swap.analysis.memory.setup import Setup
+from lightning_swap.analysis.memory.tracing.recording import Mark, Recording
+
+STEPS = 2
+"""The first step makes the optimizer's state, and only the second runs beside it and the last gradients."""
+
+MOST_BATCHES = 3
+"""Of those that accumulate, the first, one in the middle and the last differ."""
+
+TIMELINE_POINTS = 200
+
+
+class Loop:
+    def __init__(
+        self, recording: Recording, curve: Curve, setup: Setup, placement: Placement, plans: Sequence[UpdatePlan]
+    ) -> None:
+        self.ledger = Ledger(curve)
+        self._recording = recording
+        self._setup = setup
+        self._plans = plans
+        self._gradients = _gradients_for(self.ledger, recording, setup, placement, plans)
+        self._has_state = [False] * len(plans)
+        self._overlapping = 0
+        self._is_first_batch = True
+        self._events = self._all_events()
+        self.ledger.held["weights"] = sum(map(placement.nbytes, placement.weights))
+        self.ledger.held["swap_buffers"] = sum(plan.buffers for plan in plans)
+
+    def run(self) -> Ledger:
+        for number in range(STEPS):
+            self.ledger.begin_step()
+            self.ledger.phase = "forward"
+            self._gradients.begin_step(number)
+            self._run_step()
+        return self.ledger
+
+    def _run_step(self) -> None:
+        batches = 1 if self._recording.is_manual else min(self._setup.accumulate_grad_batches, MOST_BATCHES)
+        for batch in range(batches):
+            self._is_first_batch, self._gradients.is_synced = batch == 0, batch == batches - 1
+            self.ledger.phase = "forward"
+            self.ledger.play(self._recording.start, self._recording.end, self._events)
+
+    def _all_events(self) -> list[Event]:
+        recording = self._recording
+        events: list[Event] = [*self._gradients.events()]
+        events += [(mark.time, functools.partial(self._on_mark, mark)) for mark in recording.marks]
+        # The forward pass waits for each weight's update, so all are over when it has read the last.
+        first_reads = [w.reads[0] for w in recording.weights.values() if w.reads and w.is_trainable]
+        events.append((max(first_reads, default=recording.start), self._end_overlap))
+        every = max(1, (recording.end - recording.start) // TIMELINE_POINTS)
+        events += [(time, lambda: None) for time in range(recording.start, recording.end, every)]
+        return sorted(events, key=lambda event: event[0])
+
+    def _on_mark(self, mark: Mark) -> None:
+        if mark.what == "gradient":
+            self._gradients.arrive(mark.subject)
+        elif mark.what == "backward":
+            self._end_overlap()
+            self.ledger.phase = "backward"
+        elif mark.what == "backward_end":
+            self._gradients.end_backward()
+        elif mark.subject >= len(self._plans):
+            return
+        elif mark.what == "zero_grad" and self._is_first_batch:
+            self._gradients.drop(self._plans[mark.subject].weights)
+        elif mark.what == "step" and self._gradients.is_synced:
+            self._update(mark.subject)
+
+    def _update(self, optimizer: int) -> None:
+        plan, ledger = self._plans[optimizer], self.ledger
+        ledger.phase = "optimizer_step"
+        temporaries = plan.later_temporaries
+        if not self._has_state[optimizer]:
+            self._has_state[optimizer] = True
+            ledger.held["optimizer_state"] += plan.state
+            ledger.held["masters"] += plan.masters
+            temporaries = max(plan.first_temporaries, temporaries if plan.overlaps else 0)
+        ledger.add("temporaries", temporaries)
+        ledger.note()
+        if plan.overlaps:
+            self._overlapping += temporaries
+        else:
+            ledger.add("temporaries", -temporaries)
+        if self._recording.is_manual:
+            ledger.phase = "forward"
+
+    def _end_overlap(self) -> None:
+        self.ledger.add("temporaries", -self._overlapping)
+        self._overlapping = 0
+
+
+def _gradients_for(
+    ledger: Ledger, recording: Recording, setup: Setup, placement: Placement, plans: Sequence[UpdatePlan]
+) -> Gradients:
+    swapped = {weight for plan in plans if plan.swaps_gradients for weight in plan.weights}
+    views = setup.gradient_as_bucket_view
+    if setup.sharding == "fsdp":
+        return ShardedGradients(ledger, placement, swapped, recording)
+    if setup.world_size == 1 and views is None:
+        return Gradients(ledger, placement, swapped)
+    if setup.sharding == "oss":
+        return ReducedToOwners(ledger, placement, {weight for plan in plans for weight in plan.owned})
+    if setup.swap is None:
+        return (HeldBucketViews if views else Buckets)(ledger, placement, swapped)
+    return (Buckets if views is False else BucketViews)(ledger, placement, swapped)

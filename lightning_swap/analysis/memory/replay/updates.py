@@ -1,0 +1,232 @@
+"""What one optimizer holds and needs on one rank. With the swap, it is read from the layout that the pipeline runs."""
+
+import copy
+import dataclasses
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_swap.analysis.memory.replay.placement import Placement
+from lightning_swap.analysis.memory.setup import Setup
+from lightning_swap.analysis.memory.tracing.optimizers import Part, Sketch
+from lightning_swap.optim.options import SwapOptions
+from lightning_swap.optim.planning import known
+from lightning_swap.optim.planning.layout import Chunk, Cut, Layout
+from lightning_swap.optim.planning.specs import probe_optimizer, tensor_specs
+from lightning_swap.optim.ranks.sharding import SMALL_MESSAGE, Sharding
+from lightning_swap.optim.step.masters import NoMaster, master_for
+
+
+@dataclass(frozen=True, kw_only=True)
+class UpdatePlan:
+    weights: Collection[int]
+    """Those whose gradients its `zero_grad` drops."""
+    owned: Collection[int] = ()
+    """With OSS, this rank's."""
+    state: int = 0
+    masters: int = 0
+    buffers: int = 0
+    first_temporaries: int = 0
+    later_temporaries: int = 0
+    host: int = 0
+    disk: int = 0
+    moved: int = 0
+    swaps_gradients: bool = False
+    overlaps: bool = False
+
+
+class UpdatePlanner:
+    """For one optimizer. It keeps the layouts that it has worked out."""
+
+    def __init__(self, sketch: Sketch) -> None:
+        self.sketch = sketch
+        self._layouts: dict[Any, Layout] = {}
+
+    def plan(self, setup: Setup, placement: Placement, with_gradient: Collection[int]) -> UpdatePlan:
+        weights = [index for index in self.sketch.parameters if index in placement.weights]
+        if setup.swap is None:
+            parts = [Part(i, placement.shape(i), placement.weights[i].dtype) for i in weights if i in with_gradient]
+            cost = self.sketch.cost(parts, lambda dtype: NoMaster())
+            first, later = cost.first_peak - cost.kept, cost.later_peak
+            return UpdatePlan(weights=weights, state=cost.kept, first_temporaries=first, later_temporaries=later)
+        owned = _oss_share(weights, placement, setup) if setup.sharding == "oss" else weights
+        trained = [index for index in owned if placement.weights[index].is_trainable]
+        swapped = _SwappedUpdate(
+            self.sketch, self._layout(trained, setup, placement), trained, placement, with_gradient
+        )
+        return dataclasses.replace(swapped.plan(setup.accumulate_grad_batches), weights=weights, owned=set(owned))
+
+    def _layout(self, weights: list[int], setup: Setup, placement: Placement) -> Layout:
+        assert setup.swap is not None
+        owners = setup.world_size if setup.sharding == "zero" else 1
+        # These two leave the chunks as they are, so a search over them needs no new layout.
+        options = dataclasses.replace(setup.swap, resident_fraction=0.0, overlap=False)
+        key = (options, owners, *((index, placement.shape(index)) for index in weights))
+        if key not in self._layouts:
+            self._layouts[key] = self._lay_out(weights, options, owners, placement)
+        layout = copy.copy(self._layouts[key])
+        layout.options, layout.resident = setup.swap, set()
+        layout.rank = 0 if owners == 1 else _busiest_rank(layout) if setup.rank is None else setup.rank
+        layout.keep_resident(layout.own_chunks)
+        return layout
+
+    def _lay_out(self, weights: list[int], options: SwapOptions, owners: int, placement: Placement) -> Layout:
+        tensors: dict[int, Tensor] = {}
+        for index in weights:
+            twin = self.sketch.parameters[index]
+            meta = torch.empty(placement.shape(index), dtype=placement.weights[index].dtype, device="meta")
+            if meta.shape == twin.shape:
+                meta = meta.as_strided(twin.shape, twin.stride())
+            tensors[index] = nn.Parameter(meta)
+            vars(tensors[index]).update(self.sketch.marks(index))
+        optimizer, cls, parameters = self.sketch.over(tensors), self.sketch.cls, list(tensors.values())
+        known.refuse_unchunkable(optimizer, cls)
+        device, state = placement.target.device, self.sketch.initial_state(tensors)
+        traits = probe_optimizer(optimizer, cls, parameters, options, device, state)
+        layout = Layout(options, placement.target.kind, 0, owners)
+        sharding = _Shards({tensors[index] for index in weights if placement.shards(index) > 1})
+        layout.extend(tensor_specs(optimizer, cls, parameters, traits, layout, sharding))
+        return layout
+
+
+class _Shards(Sharding):
+    """As under FSDP2, where an optimizer that needs whole matrices gets each one gathered."""
+
+    def __init__(self, split: Collection[Tensor]) -> None:
+        super().__init__()
+        self._split = split
+
+    def cut(self, parameter: Tensor, wanted: Cut) -> Cut:
+        return "tensor" if parameter in self._split and _is_gathered(wanted, parameter.dim()) else wanted
+
+
+@dataclass
+class _SwappedUpdate:
+    sketch: Sketch
+    layout: Layout
+    weight_of: list[int]
+    """By the index of a spec."""
+    placement: Placement
+    with_gradient: Collection[int]
+
+    def plan(self, batches: int) -> UpdatePlan:
+        layout, options = self.layout, self.layout.options
+        chunks = {chunk: parts for chunk in layout.own_chunks if (parts := self._parts(chunk))}
+        first = later = counters_each = 0
+        for chunk in self._representatives(chunks):
+            cost = self.sketch.cost(chunks[chunk], self._master_of)
+            first = max(first, cost.first_peak - (cost.kept if chunk in layout.resident else cost.counters))
+            later = max(later, cost.later_peak)
+            counters_each = max(counters_each, cost.counters // len(chunks[chunk]))
+        swaps_gradients = options.swap_gradients and layout.destination != "none"
+        alone = max(self._gathered_whole(), self._unscaled_whole() if swaps_gradients else 0)
+        state, masters = self._resident(chunks)
+        pinned_slots = layout.slot_count * _power_of_two(layout.slot_bytes)
+        gradients = layout.stored_bytes - layout.swapped_bytes
+        return UpdatePlan(
+            weights=(),
+            state=state + counters_each * sum(map(len, chunks.values())),
+            masters=masters,
+            buffers=layout.slot_count * self.placement.target.allocated(layout.slot_bytes),
+            first_temporaries=max(first + self._parcels(), alone),
+            later_temporaries=max(later + self._parcels(), alone),
+            host={"host": layout.stored_bytes, "disk": 0 if layout.on_cpu else pinned_slots}.get(layout.destination, 0),
+            disk=layout.stored_bytes if layout.destination == "disk" else 0,
+            moved=2 * layout.swapped_bytes + 2 * gradients * batches,
+            swaps_gradients=swaps_gradients,
+            overlaps=options.overlap,
+        )
+
+    def _master_of(self, dtype: torch.dtype) -> NoMaster:
+        return master_for(dtype, self.layout.options)
+
+    def _parts(self, chunk: Chunk) -> list[Part]:
+        weights = ((self.weight_of[piece.index], piece.shape) for piece in chunk.pieces)
+        return [Part(i, shape, self.placement.weights[i].dtype) for i, shape in weights if i in self.with_gradient]
+
+    def _representatives(self, chunks: dict[Chunk, list[Part]]) -> Iterator[Chunk]:
+        """A foreach optimizer's temporaries grow with the whole chunk, and a loop's with its largest pieces."""
+        families: dict[Any, list[tuple[Chunk, list[int]]]] = defaultdict(list)
+        for chunk, parts in chunks.items():
+            sizes = sorted((math.prod(part.shape) for part in parts), reverse=True)
+            groups = frozenset((self.sketch.member(part.weight).group, part.dtype) for part in parts)
+            families[chunk in self.layout.resident, groups].append((chunk, sizes))
+        for family in families.values():
+            for count in (1, 2, None):
+                yield max(family, key=lambda member: sum(member[1][:count]))[0]
+
+    def _resident(self, chunks: dict[Chunk, list[Part]]) -> tuple[int, int]:
+        allocated = self.placement.target.allocated
+        total = masters = 0
+        for piece in (piece for chunk in self.layout.resident.intersection(chunks) for piece in chunk.pieces):
+            if (weight := self.weight_of[piece.index]) in self.with_gradient:
+                master = self._master_of(self.placement.weights[weight].dtype)
+                total += sum(allocated(piece.numel * size) for size in piece.spec.state_itemsizes)
+                total += piece.spec.other_state_bytes
+                masters += sum(allocated(piece.numel * size) for size in master.stored_itemsizes)
+        return total - masters, masters
+
+    @functools.cached_property
+    def _parcel_sizes(self) -> list[int]:
+        def small_bytes(chunk: Chunk) -> int:
+            sizes = (math.prod(part.shape) * part.dtype.itemsize for part in self._parts(chunk))
+            return self.placement.target.allocated(sum(size for size in sizes if size < SMALL_MESSAGE))
+
+        return [small_bytes(chunk) for chunk in self.layout.chunks if chunk.owner is not None]
+
+    def _parcels(self) -> int:
+        """ZeRO sends small weights in parcels, with two rounds under way."""
+        sizes, window = self._parcel_sizes, 2 * self.layout.world_size
+        return max((sum(sizes[start : start + window]) for start in range(len(sizes))), default=0)
+
+    def _gathered_whole(self) -> int:
+        """Under FSDP2: a whole weight, its gradient, its state and its update."""
+        optimizer, needs = self.sketch.optimizer, [0]
+        for index in self.weight_of:
+            weight, group = self.placement.weights[index], optimizer.param_groups[self.sketch.member(index).group]
+            wanted = known.granularity(optimizer, self.sketch.cls, group)
+            if self.placement.shards(index) > 1 and _is_gathered(wanted, len(weight.shape)):
+                dtype = self._master_of(weight.dtype).working_dtype(weight.dtype)
+                cost = self.sketch.cost([Part(index, weight.shape, dtype)], self._master_of)
+                needs.append(cost.first_peak + 2 * weight.numel * dtype.itemsize)
+        return max(needs)
+
+    def _unscaled_whole(self) -> int:
+        """The fp16 scaler's check for overflow brings each swapped gradient back by itself."""
+        target = self.placement.target
+        is_scaled = target.precision == "16-mixed" and target.kind != "cpu"
+        return max(map(self.placement.nbytes, self.weight_of), default=0) if is_scaled else 0
+
+
+def _is_gathered(wanted: Cut, dimensions: int) -> bool:
+    return wanted != "element" and not (wanted == "matrix" and dimensions == 3)
+
+
+def _power_of_two(nbytes: int) -> int:
+    return 1 << (nbytes - 1).bit_length() if nbytes else 0
+
+
+def _busiest_rank(layout: Layout) -> int:
+    state, slot = [0] * layout.world_size, [0] * layout.world_size
+    for chunk in layout.chunks:
+        nbytes, rank = chunk.state_bytes, chunk.owner or 0
+        state[rank], slot[rank] = state[rank] + nbytes, max(slot[rank], nbytes)
+    resident = 1.0 if layout.destination == "none" else layout.options.resident_fraction
+    return max(range(layout.world_size), key=lambda rank: resident * state[rank] + layout.slot_count * slot[rank])
+
+
+def _oss_share(weights: list[int], placement: Placement, setup: Setup) -> list[int]:
+    """OSS gives each whole parameter, in turn, to the rank that has least."""
+    loads = [0] * setup.world_size
+    shares: list[list[int]] = [[] for _ in loads]
+    for index in weights:
+        rank = loads.index(min(loads))
+        loads[rank] += placement.numel(index) if placement.weights[index].is_trainable else 1
+        shares[rank].append(index)
+    return shares[loads.index(max(loads)) if setup.rank is None else setup.rank]

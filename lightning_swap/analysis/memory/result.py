@@ -1,0 +1,118 @@
+"""The forecast, and how it prints."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from lightning_swap.analysis.tables import format_table, plain_text
+from lightning_swap.optim.units import format_bytes
+
+Phase = Literal["forward", "backward", "optimizer_step"]
+
+STATIC_KINDS = ("weights", "gradients", "optimizer_state", "masters", "swap_buffers", "ddp_buckets")
+DYNAMIC_KINDS = ("fsdp_buffers", "activations", "temporaries")
+KINDS = STATIC_KINDS + DYNAMIC_KINDS
+
+
+@dataclass(frozen=True)
+class Moment:
+    """The device's memory at one point of a step."""
+
+    phase: Phase
+    bytes: Mapping[str, int]
+    total: int
+
+
+@dataclass(frozen=True)
+class RepeatedBlock:
+    """What activation checkpointing would do for a run of like modules."""
+
+    name: str
+    count: int
+    saved_bytes_each: int
+    """The activations that one block would no longer keep."""
+    peak_bytes_if_recomputed: int
+    """With all of them recomputed."""
+
+
+@dataclass(frozen=True)
+class Stage:
+    index: int
+    first_module: str
+    """Empty for the first stage."""
+    peak_bytes: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class MemoryEstimate:
+    """Bytes of one rank's device, unless a name says otherwise. For a pipeline, those of the worst stage."""
+
+    device: str
+    peak_bytes: int
+    forward_backward_peak_bytes: int
+    optimizer_step_peak_bytes: int
+    static: Mapping[str, int]
+    """The most of each kind at any time. Not all are at their most at the peak."""
+    dynamic: Mapping[str, int]
+    at_peak: Mapping[str, int]
+    """Each kind's part of `peak_bytes`."""
+    host_bytes: int
+    disk_bytes: int
+    swapped_bytes: int
+    """Read from and written to the store for one optimizer step."""
+    timeline: tuple[Moment, ...] = field(repr=False)
+    """The step in which the peak falls."""
+    blocks: tuple[RepeatedBlock, ...] = ()
+    stages: tuple[Stage, ...] = ()
+    assumptions: tuple[str, ...] = ()
+    untraced: str | None = None
+    """Why a part could not be traced. The figures are then lower bounds."""
+
+    @property
+    def worst_stage(self) -> Stage | None:
+        return max(self.stages, key=lambda stage: stage.peak_bytes, default=None)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Ready for JSON. Without the timeline."""
+        values = dataclasses.asdict(dataclasses.replace(self, timeline=()))
+        del values["timeline"]
+        values["worst_stage"] = self.worst_stage and self.worst_stage.index
+        return {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
+
+    def __str__(self) -> str:
+        return "\n".join([self._table(), *map(plain_text, self._notes())])
+
+    def _table(self) -> str:
+        most = {**self.static, **self.dynamic}
+        kinds = [(_label(kind), format_bytes(self.at_peak[kind]), format_bytes(n)) for kind, n in most.items() if n]
+        peaks = [
+            ("forward and backward", "", format_bytes(self.forward_backward_peak_bytes)),
+            ("optimizer step", "", format_bytes(self.optimizer_step_peak_bytes)),
+            ("peak, at least" if self.untraced else "peak", *[format_bytes(self.peak_bytes)] * 2),
+        ]
+        stores = [("swap in host memory", self.host_bytes), ("swap on disk", self.disk_bytes)]
+        elsewhere = [(name, "", format_bytes(count)) for name, count in stores if count]
+        whose = f"stage {self.worst_stage.index}" if self.worst_stage else "one rank"
+        rows = [*kinds, None, *peaks, *([None, *elsewhere] if elsewhere else [])]
+        return format_table(("", "at the peak", "at most"), rows, title=f"Memory of {whose} on {self.device}")
+
+    def _notes(self) -> Iterator[str]:
+        for stage in self.stages:
+            start = f"from {stage.first_module}" if stage.index else "from the start"
+            worst = " (the worst)" if stage is self.worst_stage else ""
+            yield f"Stage {stage.index}, {start}: {format_bytes(stage.peak_bytes)}{worst}."
+        for block in self.blocks:
+            if block.saved_bytes_each:
+                yield (
+                    f"Recomputing the {block.count} blocks of {block.name or 'the model'} would save "
+                    f"{format_bytes(block.saved_bytes_each)} of activations each, for a peak of "
+                    f"{format_bytes(block.peak_bytes_if_recomputed)}."
+                )
+        if self.untraced:
+            yield f"A lower bound, since {self.untraced}."
+        yield from (f"Assumed: {assumption}" for assumption in self.assumptions)
+
+
+def _label(kind: str) -> str:
+    return kind.replace("_", " ").replace("ddp", "DDP").replace("fsdp", "FSDP")

@@ -1,0 +1,94 @@
+"""The settings that change a step's memory but not its trace."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, get_args
+
+from lightning_swap.optim.errors import SwapError
+from lightning_swap.optim.options import SwapOptions, check_choice
+
+Sharding = Literal["none", "zero", "oss", "fsdp"]
+
+_OSS_ALONE = {"swap": SwapOptions(swap_to="none", master_weights="none"), "sharding": "oss"}
+_BY_NAME: dict[str, dict[str, Any]] = {
+    **{name: {} for name in ("auto", "single_device", "ddp", "ddp_spawn", "ddp_fork", "npu")},
+    "swap": {"swap": SwapOptions(), "sharding": "zero"},
+    "ddp_sharded": _OSS_ALONE,
+    "ddp_sharded_spawn": _OSS_ALONE,
+    "fsdp2": {"sharding": "fsdp"},
+}
+
+
+class UnknownStrategy(ValueError):
+    """The forecast does not know how this strategy holds weights, gradients and state."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    swap: SwapOptions | None = None
+    """None: the optimizer is a plain one."""
+    sharding: Sharding = "none"
+    world_size: int = 1
+    """The data-parallel ranks."""
+    rank: int | None = None
+    """None: the one that needs most."""
+    accumulate_grad_batches: int = 1
+    gradient_as_bucket_view: bool | None = None
+    """None: as the strategy chooses. A value says that DDP is in use, even on one rank."""
+    pipeline_splits: Sequence[str] = ()
+    micro_batches: int = 1
+
+    def __post_init__(self) -> None:
+        check_choice("sharding", self.sharding, get_args(Sharding))
+        for name in ("world_size", "accumulate_grad_batches", "micro_batches"):
+            value = getattr(self, name)
+            if not isinstance(value, int) or isinstance(value, bool) or value < 1:
+                raise ValueError(f"{name}={value!r} is not valid. Pass a whole number from 1 up.")
+        if self.rank is not None and self.rank not in range(self.world_size):
+            raise ValueError(f"rank={self.rank!r} is not valid. Pass a number below world_size={self.world_size}.")
+        splits = self.pipeline_splits
+        object.__setattr__(self, "pipeline_splits", (splits,) if isinstance(splits, str) else tuple(splits))
+        self._check_pipeline()
+        self._check_swap()
+
+    @classmethod
+    def from_strategy(cls, strategy: Any, **settings: Any) -> "Setup":
+        """From a Lightning strategy, its name, or None."""
+        if strategy is None or isinstance(strategy, str):
+            if (strategy or "auto") not in _BY_NAME:
+                raise UnknownStrategy(
+                    f"strategy={strategy!r} is not known. Pass a strategy object, or one of {', '.join(_BY_NAME)}."
+                )
+            return cls(**{**_BY_NAME[strategy or "auto"], **settings})
+        bases = {base.__name__ for base in type(strategy).__mro__}
+        swap = getattr(strategy, "swap_options", None)
+        if "ModelParallelStrategy" in bases:
+            return cls(**{"swap": swap, "sharding": "fsdp", **settings})
+        if not bases & {"DDPStrategy", "SingleDeviceStrategy"} or bases & {"DeepSpeedStrategy", "XLAStrategy"}:
+            raise UnknownStrategy(f"{type(strategy).__name__} holds the model in a way that the forecast does not know")
+        views = getattr(getattr(strategy, "model", None), "gradient_as_bucket_view", None)
+        if views is None and settings.get("world_size", 1) > 1:
+            views = getattr(strategy, "_ddp_kwargs", {}).get("gradient_as_bucket_view")
+        sharding = getattr(strategy, "sharding", "none")
+        return cls(**{"swap": swap, "sharding": sharding, "gradient_as_bucket_view": views, **settings})
+
+    def _check_pipeline(self) -> None:
+        if self.micro_batches > 1 and not self.pipeline_splits:
+            raise ValueError("micro_batches is for a pipeline. Pass pipeline_splits, or use accumulate_grad_batches.")
+        if self.pipeline_splits and self.micro_batches <= len(self.pipeline_splits):
+            raise ValueError(
+                f"A 1F1B pipeline of {len(self.pipeline_splits) + 1} stages needs at least as many micro-batches, but "
+                f"micro_batches={self.micro_batches}. Pass more."
+            )
+        if self.pipeline_splits and self.sharding == "fsdp":
+            raise ValueError("pipeline_splits cannot be forecast together with FSDP2. Leave one of them out.")
+
+    def _check_swap(self) -> None:
+        if self.swap is None:
+            if self.sharding in ("zero", "oss"):
+                raise ValueError(f"sharding={self.sharding!r} needs swap options. For no swap, give swap_to='none'.")
+            return
+        if self.swap.overlap and self.sharding in ("oss", "fsdp"):
+            raise ValueError(f"overlap=True contradicts sharding={self.sharding!r}. Use 'zero'.")
+        if self.swap.swap_gradients and self.world_size > 1 and self.sharding != "fsdp":
+            raise SwapError("swap_gradients=True needs one rank or SwapModelParallelStrategy. Leave it out.")

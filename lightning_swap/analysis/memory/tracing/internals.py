@@ -1,0 +1,80 @@
+"""Every private torch API that the forecast uses. `tests/forecast/test_internals.py` fails when one of them moves."""
+
+import sys
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.library import _scoped_library as scoped_library
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import _disable_current_modes as outside_modes
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+__all__ = [
+    "FakeTensor",
+    "FakeTensorMode",
+    "TorchDispatchMode",
+    "outside_modes",
+    "scoped_library",
+    "tree_leaves",
+    "tree_map_only",
+]
+
+HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks")
+WEIGHT_TABLES = ("_parameters", "_buffers")
+
+
+def next_node_number() -> int:
+    """Autograd numbers its nodes as the forward pass makes them, and runs them from the highest down."""
+    return torch.autograd._get_sequence_nr()
+
+
+def running_node_number() -> int | None:
+    node = torch._C._current_autograd_node()
+    return None if node is None else node._sequence_nr()
+
+
+def written_tensors(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+    if not operator._schema.is_mutable:
+        return []
+    written = [
+        args[position] if position < len(args) else kwargs.get(argument.name)
+        for position, argument in enumerate(operator._schema.arguments)
+        if argument.alias_info is not None and argument.alias_info.is_write
+    ]
+    return [leaf for leaf in tree_leaves(written) if isinstance(leaf, Tensor)]
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._is_view()
+
+
+def register_fake_collectives() -> None:
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        import torch.distributed._tools.fake_collectives as _  # noqa: F401
+
+
+class FsdpPolicy(NamedTuple):
+    """How FSDP2 treats one of its units. The defaults are its own."""
+
+    shards: int | None = None
+    """None: as many as there are ranks."""
+    reshards_after_forward: bool | None = None
+    """None: all units but the root do."""
+    compute_dtype: torch.dtype | None = None
+    reduce_dtype: torch.dtype | None = None
+
+
+def fsdp_policy(module: nn.Module) -> FsdpPolicy | None:
+    """None unless `fully_shard` was called on this module."""
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    if fsdp is None or not isinstance(module, fsdp.FSDPModule):
+        return None
+    state = module._get_fsdp_state()
+    precision = state._mp_policy
+    policy = FsdpPolicy(compute_dtype=precision.param_dtype, reduce_dtype=precision.reduce_dtype)
+    for group in state._fsdp_param_groups:
+        reshards = None if state._auto_reshard_after_forward else group._reshard_after_forward
+        policy = policy._replace(shards=getattr(group.mesh_info, "shard_mesh_size", 1), reshards_after_forward=reshards)
+    return policy

@@ -1,0 +1,109 @@
+"""The log of a fake run: when each storage was made, read and freed, on a clock that ticks once for each event."""
+
+import weakref
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_swap.analysis.memory.tracing import internals
+from lightning_swap.analysis.memory.tracing.target import Target
+
+aten = torch.ops.aten
+
+NEVER = 2**62
+
+
+@dataclass(eq=False, slots=True)
+class Allocation:
+    nbytes: int
+    born: int
+    died: int = NEVER
+    reads: list[int] = field(default_factory=list)
+    """In forward passes."""
+    node: int | None = None
+    """The autograd node that made it, in a backward pass."""
+    is_floating: bool = True
+    is_weight_cast: bool = False
+    """Autocast keeps these until the forward pass ends."""
+
+
+class Lifetimes:
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.now = 0
+        self.allocations: list[Allocation] = []
+        self.nodes: list[tuple[int, int]] = []
+        """(time, number) for each node of the forward pass's graph, as backward reaches it."""
+        self._graph_end: int | None = None
+        self._node: int | None = None
+        self._sum: tuple[Allocation, Allocation] | None = None
+
+    def tick(self) -> int:
+        self.now += 1
+        return self.now
+
+    @property
+    def in_backward(self) -> bool:
+        return self._graph_end is not None
+
+    def enter_backward(self) -> None:
+        self._graph_end = internals.next_node_number()
+
+    def leave_backward(self) -> None:
+        self._settle_sum()
+        self._graph_end = self._node = None
+
+    def add(self, tensor: Tensor) -> Allocation | None:
+        """Logs the tensor's storage as made now, if it is on the device."""
+        if tensor.device.type != self.target.device.type or allocation_of(tensor):
+            return None
+        allocation = self.watch(tensor)
+        self.allocations.append(allocation)
+        weakref.finalize(tensor.untyped_storage(), self.end, allocation).atexit = False
+        return allocation
+
+    def watch(self, tensor: Tensor) -> Allocation:
+        """Notes the reads of a tensor that is counted elsewhere."""
+        storage = tensor.untyped_storage()
+        nbytes = self.target.allocated(storage.nbytes())
+        allocation = Allocation(nbytes, self.tick(), node=self._node, is_floating=tensor.is_floating_point())
+        vars(storage)["allocation"] = allocation
+        return allocation
+
+    def end(self, allocation: Allocation) -> None:
+        allocation.died = min(allocation.died, self.tick())
+
+    def note_operator(self, inputs: list[Tensor]) -> None:
+        self._settle_sum()
+        if self._graph_end is None:
+            for tensor in inputs:
+                if allocation := allocation_of(tensor):
+                    allocation.reads.append(self.now)
+        elif (node := internals.running_node_number()) != self._node:
+            self._node = node
+            if node is not None and node < self._graph_end:  # not a node that a recomputation made
+                self.nodes.append((self.tick(), node))
+
+    def note_results(self, operator: Any, args: Any, fresh: list[Tensor], workspace: int) -> None:
+        made = [allocation for tensor in fresh if (allocation := self.add(tensor))]
+        if workspace:
+            self.allocations.append(Allocation(workspace, self.tick(), self.tick()))
+        if made and operator is aten._to_copy.default:
+            made[0].is_weight_cast = self.target.is_mixed and isinstance(args[0], torch.nn.Parameter)
+        if made and operator is aten.add.Tensor and self.in_backward and not internals.is_view(args[0]):
+            earlier = allocation_of(args[0])
+            if earlier and earlier.node not in (None, self._node) and earlier.nbytes == made[0].nbytes:
+                self._sum = earlier, made[0]
+
+    def _settle_sum(self) -> None:
+        """Autograd adds a tensor's second gradient to its first in place, but never under a dispatch mode."""
+        if self._sum is not None:
+            (earlier, total), self._sum = self._sum, None
+            if earlier.died != NEVER:
+                earlier.died = total.born
+
+
+def allocation_of(tensor: Tensor) -> Allocation | None:
+    return vars(tensor.untyped_storage()).get("allocation") if tensor.layout == torch.strided else None

@@ -1,0 +1,225 @@
+"""Traces the user's optimizer on fake tensors: all its parameters at once, or the pieces of one chunk."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightning_swap.analysis.memory.tracing import borrowing, internals
+from lightning_swap.analysis.memory.tracing.fakes import FakeRun
+from lightning_swap.analysis.memory.tracing.lifetimes import NEVER, Allocation, allocation_of
+from lightning_swap.optim import torch_internals
+from lightning_swap.optim.muon import MuonWithAdamW
+from lightning_swap.optim.optimizer import engine_of
+from lightning_swap.optim.planning import known
+from lightning_swap.optim.planning.probe import marks
+from lightning_swap.optim.step.masters import NoMaster
+from lightning_swap.optim.step.stepper import Loan, Member, Stepper, members, own_attributes
+from lightning_swap.optim.tensors import leaves, map_leaves
+
+OptimizerSource = Optimizer | Sequence[Optimizer] | Callable[[Iterable[nn.Parameter]], Optimizer] | None
+
+DEFAULT_OPTIMIZER = "No optimizer was given, so AdamW is assumed."
+
+
+class UntraceableUpdate(Exception):
+    """The optimizer failed on fake tensors. The cause says how."""
+
+
+class Part(NamedTuple):
+    """A weight, or the piece of it that is stepped."""
+
+    weight: int
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
+class UpdateCost(NamedTuple):
+    kept: int
+    """The state and masters that stay."""
+    counters: int
+    """The part of that which no store takes: scalars on the device."""
+    first_peak: int
+    """In the first step, which makes the state."""
+    later_peak: int
+    """Above the state."""
+
+
+@dataclass(eq=False)
+class Sketch:
+    """An optimizer over fake parameters."""
+
+    optimizer: Optimizer
+    cls: type[Optimizer]
+    parameters: dict[int, Tensor]
+    """By the index of their weights."""
+    run: FakeRun
+
+    def __post_init__(self) -> None:
+        self._member_of = members(self.optimizer)
+        self._not_marks = set(vars(nn.Parameter(self.run.blank((), torch.float32))))
+        self._costs: dict[Any, UpdateCost] = {}
+
+    def member(self, weight: int) -> Member:
+        return self._member_of[self.parameters[weight]]
+
+    def marks(self, weight: int) -> dict[str, Any]:
+        """The attributes that the user has set on the parameter."""
+        return {name: mark for name, mark in marks(self.parameters[weight]).items() if name not in self._not_marks}
+
+    def over(self, tensors: Mapping[int, Tensor]) -> Optimizer:
+        """The same optimizer over other tensors, with no state. Parameters that have none there are left out."""
+        replaced = {self.parameters[index]: tensor for index, tensor in tensors.items()}
+        return _rebuilt(self.optimizer, self.cls, replaced.get, self._real)
+
+    def initial_state(self, tensors: Mapping[int, Tensor]) -> dict[Tensor, Any]:
+        """For an optimizer that makes its state in its constructor."""
+        states = {tensor: self.optimizer.state.get(self.parameters[index]) for index, tensor in tensors.items()}
+        return {tensor: map_leaves(self._real, state) for tensor, state in states.items() if state}
+
+    def cost(self, parts: Sequence[Part], master_of: Callable[[torch.dtype], NoMaster]) -> UpdateCost:
+        """Of stepping these parts together, twice: the first step makes the state and the second finds it."""
+        masters = [master_of(part.dtype) for part in parts]
+        key = tuple((self.member(p.weight).group, *p[1:], type(m)) for p, m in zip(parts, masters, strict=True))
+        if key not in self._costs:
+            try:
+                with self.run.running(), torch.no_grad():
+                    self._costs[key] = self._trace(parts, masters)
+            except Exception as error:
+                raise UntraceableUpdate from error
+        return self._costs[key]
+
+    def _trace(self, parts: Sequence[Part], masters: list[NoMaster]) -> UpdateCost:
+        lifetimes = self.run.lifetimes
+        stepper = Stepper(self.optimizer, self.cls, {})
+        log = lifetimes.allocations = []
+        contents = [self._first_contents(part, master) for part, master in zip(parts, masters, strict=True)]
+        contents = self._update(stepper, parts, masters, contents)
+        kept = sum(each.nbytes for each in log if each.died == NEVER)
+        counters = sum(each.nbytes for t in leaves(contents) if t.dim() == 0 and (each := allocation_of(t)) in log)
+        first_peak, log = peak_of(log), []
+        lifetimes.allocations = log
+        self._update(stepper, parts, masters, contents)
+        return UpdateCost(kept, counters, first_peak, peak_of(log))
+
+    def _first_contents(self, part: Part, master: NoMaster) -> tuple[dict[Any, Any], Tensor | None]:
+        parameter = self.parameters[part.weight]
+
+        def resized(tensor: Tensor) -> Tensor:
+            if tensor.dim() == 0 or tensor.shape != parameter.shape:
+                return tensor.clone()
+            dtype = master.working_dtype(part.dtype) if tensor.dtype == parameter.dtype else tensor.dtype
+            return tensor.new_empty(part.shape, dtype=dtype)
+
+        return map_leaves(resized, self.optimizer.state.get(parameter, {})), None
+
+    def _update(self, stepper: Stepper, parts: Sequence[Part], masters: list[NoMaster], contents: list[Any]) -> Any:
+        """What the pipeline does to one chunk, but for the transfers."""
+        weights, loans = [self.run.blank(part.shape, part.dtype) for part in parts], []
+        for part, weight, master, (state, stored) in zip(parts, weights, masters, contents, strict=True):
+            parameter = self.parameters[part.weight]
+            tensor = nn.Parameter(master.lend(weight, stored))
+            vars(tensor).update(self.marks(part.weight))
+            tensor.grad = self.run.blank(part.shape, part.dtype).to(tensor.dtype)
+            loans.append(Loan(parameter, self.member(part.weight), tensor, dict(state)))
+        stepper.update(loans)
+        updated = []
+        for loan, weight, master in zip(loans, weights, masters, strict=True):
+            loan.tensor.grad = None
+            stored = master.settle(weight, loan.tensor.detach()) if master.stored_itemsizes else None
+            updated.append((loan.state, stored))
+        return updated
+
+    def _real(self, tensor: Tensor) -> Tensor:
+        """For the engine's probe, which steps tiny real tensors and reads only the shapes of large ones."""
+        if not isinstance(tensor, internals.FakeTensor):
+            return tensor
+        return (
+            self.run.read(tensor).clone()
+            if tensor.dim() == 0
+            else torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+        )
+
+
+def peak_of(allocations: Iterable[Allocation]) -> int:
+    changes = sorted(change for a in allocations for change in ((a.born, a.nbytes), (a.died, -a.nbytes)))
+    peak = held = 0
+    for _, change in changes:
+        held += change
+        peak = max(peak, held)
+    return peak
+
+
+def sketches(
+    model: Any, source: OptimizerSource, loan: borrowing.Loan, twins: Sequence[Tensor], run: FakeRun
+) -> list[Sketch]:
+    """Call it while the model is borrowed."""
+    if source is None and hasattr(model, "configure_optimizers"):
+        optimizers = list(_optimizers_in(model.configure_optimizers()))
+    elif source is None:
+        run.assumptions.setdefault(DEFAULT_OPTIMIZER)
+        optimizers = [torch.optim.AdamW(model.parameters())]
+    else:
+        optimizers = list(_optimizers_in(source(model.parameters()) if callable(source) else source))
+        if not optimizers and source != []:
+            raise TypeError(f"optimizer={source!r} is not valid. Pass an Optimizer, or a function that builds one.")
+    index_of = {twin: index for index, twin in enumerate(twins)}
+
+    def twin_of(tensor: Tensor) -> Tensor | None:
+        return tensor if tensor in index_of else loan.twin_of(tensor)
+
+    def fake(tensor: Tensor) -> Tensor:
+        if isinstance(tensor, internals.FakeTensor) or (twin := twin_of(tensor)) is not None:
+            return tensor if isinstance(tensor, internals.FakeTensor) else twin
+        return run.like(tensor, device=tensor.device if tensor.dim() == 0 and not tensor.is_meta else None)
+
+    found = []
+    for optimizer in optimizers:
+        engine = engine_of(optimizer)
+        cls = engine.cls if engine else type(optimizer)
+        copied = _rebuilt(optimizer, cls, twin_of, fake)
+        if engine is None:  # reading a swapped optimizer's state would fetch it
+            states = ((twin_of(p), optimizer.state.get(p)) for p in members(optimizer))
+            copied.state.update({p: map_leaves(fake, state) for p, state in states if p is not None and state})
+        parameters = {index_of[twin]: twin for twin in members(copied) if twin in index_of}
+        if members(optimizer) and not parameters:
+            raise ValueError("The optimizer holds none of this model's parameters. Build it from model.parameters().")
+        if run.target.kind != "cpu":
+            _default_to_foreach(copied, cls)
+        found.append(Sketch(copied, cls, parameters, run))
+    return found
+
+
+def _optimizers_in(configured: Any) -> Iterator[Optimizer]:
+    """In anything that `configure_optimizers` may return."""
+    return leaves(configured, Optimizer)
+
+
+def _rebuilt(
+    optimizer: Optimizer,
+    cls: type[Optimizer],
+    parameter_for: Callable[[Tensor], Tensor | None],
+    convert: Callable[[Tensor], Tensor],
+) -> Optimizer:
+    groups = []
+    for group in optimizer.param_groups:
+        kept = {place: new for place, p in enumerate(group["params"]) if (new := parameter_for(p)) is not None}
+        copied = map_leaves(convert, {key: value for key, value in group.items() if key != "params"})
+        if "param_names" in group:
+            copied["param_names"] = [group["param_names"][place] for place in kept]
+        groups.append({**copied, "params": list(kept.values())})
+    attributes = map_leaves(convert, own_attributes(optimizer))
+    return torch_internals.bare_optimizer(cls, {**attributes, "param_groups": groups, "state": defaultdict(dict)})
+
+
+def _default_to_foreach(optimizer: Optimizer, cls: type[Optimizer]) -> None:
+    """Torch does so on an accelerator, but not for fake tensors."""
+    if issubclass(cls, (*known.ELEMENTWISE, MuonWithAdamW)):
+        for group in optimizer.param_groups:
+            is_open = group.get("foreach", False) is None and group.get("fused") is None
+            if is_open and not group.get("differentiable") and not isinstance(group["lr"], Tensor):
+                group["foreach"] = True

@@ -1,0 +1,218 @@
+"""Runs the user's training step and its backward pass once, on fake tensors."""
+
+import contextlib
+import functools
+import traceback
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_swap.analysis.memory.tracing import emulation, internals, stand_ins
+from lightning_swap.analysis.memory.tracing.batches import map_batch
+from lightning_swap.analysis.memory.tracing.borrowing import borrowed
+from lightning_swap.analysis.memory.tracing.fakes import FakeRun
+from lightning_swap.analysis.memory.tracing.lifetimes import NEVER, allocation_of
+from lightning_swap.analysis.memory.tracing.optimizers import OptimizerSource, Sketch, sketches
+from lightning_swap.analysis.memory.tracing.recording import Call, Happening, Mark, Recording, Weight
+from lightning_swap.analysis.memory.tracing.structure import fsdp_units, is_compiled, repeated_blocks
+from lightning_swap.analysis.memory.tracing.target import Target
+from lightning_swap.analysis.memory.tracing.values import Untraceable
+
+Step = Callable[[Any, Any], Any]
+
+NOTICEABLE_REMAINS = 0.002
+"""If the model keeps this share of the weights' size from one batch to the next, a second batch is traced."""
+
+COMPILED = "torch.compile is traced as eager code. Fused kernels usually need less."
+
+
+class Recorder:
+    def __init__(self, model: nn.Module, target: Target) -> None:
+        self.run = FakeRun(target)
+        self.recording = Recording({}, fsdp_units(model))
+        self.optimizers: list[Sketch] = []
+        self.untraced: str | None = None
+        self._model = model
+        self._target = target
+        self._lifetimes = self.run.lifetimes
+        self._twins: list[Tensor] = []
+        self._open_calls: list[Call] = []
+        self._gradient_arrived = 0
+        self._names: dict[int, str] = {}
+
+    def record(self, batch: Any, step: Step | None, optimizer: OptimizerSource) -> None:
+        model = self._model
+        if self._target.is_emulated:
+            self.run.assumptions.setdefault(emulation.ASSUMPTION.format(kind=self._target.kind))
+        if is_compiled(model):
+            self.run.assumptions.setdefault(COMPILED)
+        with _built(model):
+            self.recording.blocks = repeated_blocks(model)
+            self._names = {id(t): name for name, t in (*model.named_buffers(), *model.named_parameters())}
+            with borrowed(model, self._twin) as loan, self.run.running():
+                self.optimizers = sketches(model, optimizer, loan, self._twins, self.run)
+                try:
+                    self._prepare()
+                    self._record_batch(batch, step)
+                    if self._remains() > NOTICEABLE_REMAINS * sum(twin.nbytes for twin in self._twins):
+                        self._record_batch(batch, step)
+                except Exception as error:
+                    self.untraced = explain(error)
+                    self._keep_static_part()
+
+    def _twin(self, tensor: Tensor, is_weight: bool) -> Tensor:
+        if not is_weight:  # `Module.to` leaves a plain attribute as it is
+            twin = self.run.like(tensor, device=None if tensor.is_meta else tensor.device)
+            if twin.device != self._target.device or self._target.is_emulated or tensor.is_meta:
+                return twin
+        name, dtype = self._names.get(id(tensor), ""), self._target.dtype_of(tensor) if is_weight else tensor.dtype
+        is_parameter = isinstance(tensor, nn.Parameter)
+        twin = self.run.like(tensor, (is_parameter and self._compute_dtype(name)) or dtype)
+        local = tuple(tensor.to_local().shape) if hasattr(tensor, "to_local") else None
+        reads = self._lifetimes.watch(twin).reads
+        weight = Weight(name, tuple(tensor.shape), dtype, is_parameter, twin.requires_grad, reads, local)
+        self.recording.weights[len(self._twins)] = weight
+        self._twins.append(twin)
+        return twin
+
+    def _compute_dtype(self, name: str) -> torch.dtype | None:
+        units = self.recording.fsdp_units
+        owners = [unit for unit in units if not unit or name.startswith(f"{unit}.")]
+        return units[max(owners, key=len)].compute_dtype if owners else None
+
+    def _prepare(self) -> None:
+        model = self._model
+        self.recording.is_manual = not getattr(model, "automatic_optimization", True)
+        noted = [
+            stand_ins.NotedOptimizer(sketch.optimizer, functools.partial(self._mark, subject=index))  # type: ignore[arg-type]
+            for index, sketch in enumerate(self.optimizers)
+        ]
+        stand_ins.stand_in_for_trainer(model, noted, self._backward)
+        stand_ins.stand_in_for_metrics(model, self._target.device, self.run.assumptions.setdefault)
+        for name, module in model.named_modules():
+            if "_device" in vars(module):  # what `self.device` returns
+                vars(module)["_device"] = self._target.device
+            if not isinstance(module, torch.jit.ScriptModule):
+                self._hook_module(name, module)
+        for index, twin in enumerate(self._twins):
+            if twin.requires_grad:
+                twin.register_hook(functools.partial(self._before_gradient, index))
+                twin.register_post_accumulate_grad_hook(functools.partial(self._after_gradient, index))
+
+    def _hook_module(self, name: str, module: nn.Module) -> None:
+        policy = self.recording.fsdp_units.get(name)
+        if policy and (dtype := policy.compute_dtype):
+
+            def cast(module: nn.Module, *inputs: Any) -> Any:
+                return internals.tree_map_only(Tensor, lambda t: t.to(dtype) if t.is_floating_point() else t, inputs)
+
+            module.register_forward_pre_hook(cast, with_kwargs=True)
+        module.register_forward_pre_hook(functools.partial(self._enter, name), with_kwargs=True, prepend=True)
+        module.register_forward_hook(self._leave, always_call=True)
+
+    def _record_batch(self, batch: Any, step: Step | None) -> None:
+        recording = self.recording
+        recording.marks, recording.calls, recording.start = [], [], self._lifetimes.tick()
+        self._lifetimes.nodes = recording.nodes = []
+        for weight in recording.weights.values():
+            weight.reads.clear()
+        if isinstance(batch, Iterator):
+            raise Untraceable("it draws its own batches from an iterator")
+        batch = map_batch(self._fake_input, batch)
+        with torch.enable_grad(), self._target.forward_context():
+            output = (step or stand_ins.default_step)(self._model, batch)
+            if not recording.is_manual and not stand_ins.is_lightning_module(self._model):
+                output = stand_ins.loss_of(output)
+        if not recording.is_manual:
+            loss = stand_ins.loss_of(output)
+            if loss is None or loss.numel() != 1:
+                raise Untraceable("it gives no scalar loss. Pass step=lambda model, batch: <the loss>")
+            self._mark("zero_grad")  # Lightning drops the last gradients only after the forward pass
+            self._backward(loss)
+            self._mark("step")
+        recording.end = self._lifetimes.tick()
+        recording.allocations = [each for each in self._lifetimes.allocations if each.died > recording.start]
+
+    def _remains(self) -> int:
+        return sum(each.nbytes for each in self.recording.allocations if each.died == NEVER)
+
+    def _keep_static_part(self) -> None:
+        known = self.recording
+        self.recording = Recording(known.weights, known.fsdp_units, known.blocks, start=self._lifetimes.tick())
+        self._mark("zero_grad")
+        self._mark("backward")
+        for index, weight in known.weights.items():
+            if weight.is_trainable:
+                self._mark("gradient", index)
+        self._mark("backward_end")
+        for index in range(len(self.optimizers)):
+            self._mark("step", index)
+        self.recording.end = self._lifetimes.tick()
+
+    def _fake_input(self, tensor: Tensor) -> Tensor:
+        twin = self.run.like(tensor, self._target.dtype_of(tensor)).requires_grad_(tensor.requires_grad)
+        self.recording.batch += filter(None, [self._lifetimes.add(twin)])
+        return twin
+
+    def _mark(self, what: Happening, subject: int = 0) -> None:
+        self.recording.marks.append(Mark(self._lifetimes.tick(), what, subject))
+
+    def _backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
+        self._mark("backward")
+        self._lifetimes.enter_backward()
+        loss.backward(*args, **kwargs)
+        self._lifetimes.leave_backward()
+        self._mark("backward_end")
+
+    def _before_gradient(self, index: int, gradient: Tensor) -> None:
+        self._twins[index].grad = None
+        self._gradient_arrived = self._lifetimes.tick()
+
+    def _after_gradient(self, index: int, parameter: Tensor) -> None:
+        """From here on the gradient is the replay's to count: it may be kept, added, sharded or swapped."""
+        if parameter.grad is None:
+            return
+        if allocation := allocation_of(parameter.grad):
+            self._lifetimes.end(allocation)
+            if allocation.born > self._gradient_arrived:  # a copy in the parameter's layout
+                allocation.nbytes = 0
+        self._mark("gradient", index)
+
+    def _enter(self, name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
+        if not self._lifetimes.in_backward:
+            tensors = [leaf for leaf in internals.tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+            # A reentrant checkpoint runs the module without a graph, just after making one node for all of it.
+            first_node = internals.next_node_number() - (not torch.is_grad_enabled())
+            inputs = list(filter(None, map(allocation_of, tensors)))
+            self._open_calls.append(Call(name, self._lifetimes.tick(), first_node, inputs))
+            self.recording.calls.append(self._open_calls[-1])
+
+    def _leave(self, *_: Any) -> None:
+        if not self._lifetimes.in_backward:
+            call = self._open_calls.pop()
+            call.end, call.end_node = self._lifetimes.tick(), internals.next_node_number()
+
+
+def explain(error: BaseException) -> str:
+    """The cause, and the last line of the user's code on the way to it."""
+    cause = str(error) if isinstance(error, Untraceable) else f"{type(error).__name__}: {error}"
+    ours = (Path(torch.__file__).parent, Path(__file__).parents[3])
+    frames = traceback.extract_tb(error.__traceback__)
+    theirs = [frame for frame in frames if not any(Path(frame.filename).is_relative_to(root) for root in ours)]
+    place = f" (at {Path(theirs[-1].filename).name}:{theirs[-1].lineno})" if theirs else ""
+    return cause.strip().splitlines()[0][:300] + place
+
+
+@contextlib.contextmanager
+def _built(model: Any) -> Iterator[None]:
+    """Builds, for the time being and on the meta device, a model that leaves that to `configure_model`."""
+    if not hasattr(model, "configure_model") or next(model.parameters(), None) is not None:
+        yield
+        return
+    with borrowed(model, lambda tensor, is_weight: tensor):
+        with torch.random.fork_rng([]), torch.device("meta"):
+            model.configure_model()
+        yield

@@ -1,0 +1,94 @@
+"""What tracing one batch yields: plain data, from which any set-up's memory can be worked out."""
+
+import bisect
+import functools
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+import torch
+
+from lightning_swap.analysis.memory.tracing.internals import FsdpPolicy
+from lightning_swap.analysis.memory.tracing.lifetimes import Allocation
+
+Happening = Literal["backward", "backward_end", "gradient", "zero_grad", "step"]
+
+
+class Mark(NamedTuple):
+    time: int
+    what: Happening
+    subject: int = 0
+    """The index of a weight or of an optimizer."""
+
+
+@dataclass(frozen=True, eq=False)
+class Weight:
+    """A parameter, a buffer, or another tensor that the model keeps on the device."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    is_parameter: bool
+    is_trainable: bool
+    reads: list[int]
+    local_shape: tuple[int, ...] | None = None
+    """This rank's part, if the model came sharded."""
+
+    @property
+    def numel(self) -> int:
+        return torch.Size(self.shape).numel()
+
+
+@dataclass
+class Call:
+    """One call of a module in the forward pass."""
+
+    name: str
+    start: int
+    first_node: int
+    inputs: list[Allocation]
+    end: int = 0
+    end_node: int = 0
+
+
+@dataclass(eq=False)
+class Recording:
+    weights: dict[int, Weight]
+    fsdp_units: dict[str, FsdpPolicy] = field(default_factory=dict)
+    """By module name, if the model came sharded."""
+    blocks: dict[str, list[str]] = field(default_factory=dict)
+    """The names of repeated modules, by that of the list that holds them."""
+    allocations: list[Allocation] = field(default_factory=list)
+    batch: list[Allocation] = field(default_factory=list)
+    marks: list[Mark] = field(default_factory=list)
+    calls: list[Call] = field(default_factory=list)
+    nodes: list[tuple[int, int]] = field(default_factory=list)
+    start: int = 0
+    end: int = 0
+    is_manual: bool = False
+    """The step calls its optimizers itself."""
+
+    @property
+    def is_sharded(self) -> bool:
+        return any(weight.local_shape is not None for weight in self.weights.values())
+
+    def times(self, what: Happening) -> list[int]:
+        return [mark.time for mark in self.marks if mark.what == what]
+
+    @functools.cached_property
+    def with_gradient(self) -> set[int]:
+        return {mark.subject for mark in self.marks if mark.what == "gradient"}
+
+    def backward_span(self, call: Call) -> tuple[int, int] | None:
+        """When backward enters and leaves the call's part of the graph."""
+        low, high = (bisect.bisect_left(self._nodes_by_number, (n, 0)) for n in (call.first_node, call.end_node))
+        places = [place for _, place in self._nodes_by_number[low:high]]
+        if not places:
+            return None
+        entered = self.nodes[min(places)][0]
+        last = self.nodes[max(places)][0]
+        following = [time for time, _ in self.nodes[max(places) + 1 : max(places) + 2]]
+        return entered, min(following + [time for time in self.times("backward_end") if time > last])
+
+    @functools.cached_property
+    def _nodes_by_number(self) -> list[tuple[int, int]]:
+        return sorted((number, place) for place, (_, number) in enumerate(self.nodes))

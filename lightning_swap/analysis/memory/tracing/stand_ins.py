@@ -1,0 +1,138 @@
+"""What a borrowed LightningModule finds in place of its trainer, loggers and optimizers. Nothing here imports them."""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+METRIC_LEFT_OUT = "A metric could not be traced. Its temporaries are left out."
+
+
+class Mute:
+    """Takes any call and does nothing: a logger, or a scheduler."""
+
+    def __getattr__(self, name: str) -> "Mute":
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return self
+
+    def __call__(self, *args: Any, **kwargs: Any) -> "Mute":
+        return self
+
+    def __getitem__(self, key: Any) -> float:
+        return 0.0
+
+
+class _ReadOnly:
+    """Reads go to the real object. Writes stay here."""
+
+    def __init__(self, real: Any, **replaced: Any) -> None:
+        vars(self).update(replaced, _real=real)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._real, name)
+
+
+class NotedOptimizer(_ReadOnly):
+    """For manual optimization: notes when the step calls it. The update itself is traced apart."""
+
+    def __init__(self, optimizer: Optimizer, note: Callable[[str], None]) -> None:
+        super().__init__(optimizer, _note=note)
+
+    @property
+    def optimizer(self) -> "NotedOptimizer":
+        return self
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        if set_to_none:
+            self._note("zero_grad")
+
+    def step(self, closure: Callable[[], Any] | None = None, **_: Any) -> Any:
+        result = closure() if closure else None
+        self._note("step")
+        return result
+
+    @contextlib.contextmanager
+    def toggle_model(self, sync_grad: bool = True) -> Iterator[None]:
+        yield
+
+
+def stand_in_for_trainer(model: Any, optimizers: Sequence[NotedOptimizer], backward: Callable[..., None]) -> None:
+    """Only for a borrowed model: it writes to the temporary attributes."""
+    schedulers = _one_or_all([Mute()] * len(getattr(vars(model).get("_trainer"), "lr_scheduler_configs", optimizers)))
+    for module in filter(is_lightning_module, model.modules()):
+        attributes = vars(module)
+        attributes.update(dict.fromkeys(("log", "log_dict", "print", "clip_gradients"), Mute()))
+        attributes.update(
+            optimizers=lambda use_pl_optimizer=True: _one_or_all(optimizers),
+            lr_schedulers=lambda: schedulers,
+            manual_backward=backward,
+        )
+        trainer = attributes.get("_trainer")
+        replaced = {"logger": Mute(), "loggers": [], "optimizers": list(optimizers), "save_checkpoint": Mute()}
+        attributes["_trainer"] = _ReadOnly(_NoTrainer() if trainer is None else trainer, **replaced)
+
+
+def stand_in_for_metrics(model: nn.Module, device: torch.device, assume: Callable[[str], None]) -> None:
+    """torchmetrics checks values that a fake run does not have. A metric that fails gives zero."""
+
+    def attempt(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        try:
+            return method(*args, **kwargs)
+        except Exception:
+            assume(METRIC_LEFT_OUT)
+            return torch.zeros((), device=device)
+
+    for module in model.modules():
+        if any(base.__module__ == "torchmetrics.metric" for base in type(module).__mro__):
+            for name in ("forward", "update", "compute"):
+                vars(module)[name] = functools.partial(attempt, getattr(module, name))
+            vars(module).update(_to_sync=False, sync_on_compute=False, dist_sync_on_step=False)
+
+
+def is_lightning_module(module: Any) -> bool:
+    return all(hasattr(type(module), name) for name in ("training_step", "configure_optimizers", "log"))
+
+
+def default_step(model: Any, batch: Any) -> Any:
+    if hasattr(model, "training_step"):
+        return model.training_step(batch, *_batch_index(model.training_step))
+    if hasattr(batch, "keys"):
+        return model(**batch)
+    return model(*batch) if isinstance(batch, tuple | list) else model(batch)
+
+
+def loss_of(output: Any) -> Tensor | None:
+    if hasattr(output, "keys"):
+        return output.get("loss")
+    return output if isinstance(output, Tensor) else getattr(output, "loss", None)
+
+
+def _batch_index(training_step: Callable[..., Any]) -> tuple[int, ...]:
+    """Lightning leaves the index out for a step that does not take it."""
+    try:
+        inspect.signature(training_step).bind(None, 0)
+    except TypeError:
+        return ()
+    return (0,)
+
+
+def _one_or_all(items: Sequence[Any]) -> Any:
+    return items[0] if len(items) == 1 else list(items) or None
+
+
+class _NoTrainer:
+    """What a step most often asks its trainer."""
+
+    global_step = current_epoch = global_rank = local_rank = 0
+    world_size = accumulate_grad_batches = 1
+    is_global_zero = training = True
+    sanity_checking = is_last_batch = False
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(f"the step reads trainer.{name}, and the model has no Trainer")

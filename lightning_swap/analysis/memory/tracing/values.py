@@ -1,0 +1,161 @@
+"""Real values for the few fake tensors that decide what a step does: token ids, masks, routing, step counts.
+
+Note [Shadows]
+A small fake storage may carry a real one, its *shadow*. An operator whose inputs all have shadows is also run on
+those. Weights have none, so nearly everything downstream of them is unknown. Where a step *chooses* from unknown
+values (top-k, argmax), the choices are dealt out evenly and are known from there on: that is balanced routing, for any
+way of writing a mixture of experts.
+"""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_swap.analysis.memory.tracing import internals
+
+aten = torch.ops.aten
+
+LARGEST_SHADOW = {"floating": 2**20, "other": 64 * 2**20}
+MOST_GUESSES = 20_000
+ORDINARY_VALUE = 0.5
+"""Stands for any unknown number: finite, positive and small, so that checks for NaN or overflow pass."""
+
+BALANCED = "Choices made from computed values (top-k, argmax) are spread evenly: expert routing is balanced."
+GUESSED = "The step reads computed values (.item(), `if tensor:`). They are taken as finite and ordinary."
+ALL_SELECTED = "A mask made from computed values is taken to select every element."
+
+# The position of the `dim` argument, and its default.
+_CHOOSERS = {aten.topk: (2, -1), aten.sort: (1, -1), aten.argmax: (1, None), aten.max: (1, None)}
+_IGNORE_INPUT_VALUES = {
+    *(aten.empty_like, aten.zeros_like, aten.ones_like, aten.full_like),
+    *(aten.new_empty, aten.new_zeros, aten.new_ones, aten.new_full),
+}
+_UNINITIALIZED = {aten.empty, aten.empty_strided, aten.empty_like, aten.new_empty}
+
+
+class Untraceable(Exception):
+    """The step does something that cannot be followed without real data."""
+
+
+class Values:
+    """All of its methods but `read` expect to be called outside any dispatch mode."""
+
+    def __init__(self, assume: Callable[[str], None]) -> None:
+        self._assume = assume
+        self._guesses = 0
+
+    def follow(self, operator: Any, args: Any, kwargs: Any, inputs: list[Tensor], fresh: list[Tensor]) -> None:
+        """Gives shadows to an operator's new outputs, and updates or drops those of the tensors that it wrote to."""
+        written = internals.written_tensors(operator, args, kwargs)
+        packet = operator.overloadpacket
+        is_pure = operator.namespace == "aten" and torch.Tag.nondeterministic_seeded not in operator.tags
+        is_known = packet in _IGNORE_INPUT_VALUES or all(map(has_shadow, inputs))
+        if is_pure and is_known and all(map(is_small, fresh)):
+            with contextlib.suppress(RuntimeError, IndexError):  # a guessed index may be out of range
+                self._compute(operator, args, kwargs, fresh)
+                return
+        for tensor in written:
+            forget(tensor)
+        if packet in _CHOOSERS and fresh and fresh[-1].dtype == torch.int64 and inputs[0].is_floating_point():
+            self._choose_evenly(packet, args, kwargs, fresh[-1])
+        elif len(fresh) == 1 and fresh[0].dtype == torch.bool:
+            _guess_truth(operator, args, kwargs, fresh[0])
+
+    def read(self, tensor: Tensor) -> Tensor:
+        """The real values, or else a guess at them."""
+        with internals.outside_modes():
+            if has_shadow(tensor):
+                return shadow(tensor)
+            self._guesses += 1
+            if self._guesses > MOST_GUESSES:
+                raise Untraceable("it keeps reading computed values, as a loop that waits for convergence does")
+            self._assume(GUESSED)
+            return _guess(tensor).expand(tensor.shape)
+
+    def count_selected(self, mask: Tensor) -> int:
+        if has_shadow(mask):
+            return int(shadow(mask).count_nonzero())
+        self._assume(ALL_SELECTED)
+        return mask.numel()
+
+    def _compute(self, operator: Any, args: Any, kwargs: Any, fresh: list[Tensor]) -> None:
+        if operator.overloadpacket in _UNINITIALIZED:
+            remember(fresh[0], torch.zeros((), device="cpu"))
+        elif operator.overloadpacket in _IGNORE_INPUT_VALUES:
+            like = torch.empty((), dtype=args[0].dtype, device="cpu")
+            remember(fresh[0], run_on_shadows(operator, (like, *args[1:]), kwargs))
+        else:
+            results = [r for r in internals.tree_leaves(run_on_shadows(operator, args, kwargs)) if torch.is_tensor(r)]
+            for tensor, result in zip(fresh, results if len(results) == len(fresh) else (), strict=False):
+                remember(tensor, result)
+
+    def _choose_evenly(self, packet: Any, args: Any, kwargs: Any, indices: Tensor) -> None:
+        position, default = _CHOOSERS[packet]
+        scores, dim = args[0], args[position] if len(args) > position else kwargs.get("dim", default)
+        if dim is None or scores.dim() == 0 or not scores.numel() or not is_small(indices):
+            return
+        choices = scores.shape[dim]
+        each = indices.numel() // (scores.numel() // choices)
+        rows = torch.arange(indices.numel() // each, device="cpu")[:, None]
+        # Each row goes on where the last one stopped. A full ordering, which is cut short later, moves on by one.
+        dealt = (rows * (1 if each == choices else each) + torch.arange(each, device="cpu")) % choices
+        remember(indices, dealt.view(*_other_sizes(scores, dim), each).movedim(-1, dim).reshape(indices.shape))
+        self._assume(BALANCED)
+
+
+def _other_sizes(scores: Tensor, dim: int) -> Sequence[int]:
+    return [size for index, size in enumerate(scores.shape) if index != dim % scores.dim()]
+
+
+def is_small(tensor: Tensor) -> bool:
+    limit = LARGEST_SHADOW["floating" if tensor.is_floating_point() else "other"]
+    return tensor.layout == torch.strided and tensor.untyped_storage().nbytes() <= limit
+
+
+def has_shadow(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and "shadow" in vars(tensor.untyped_storage())
+
+
+def shadow(tensor: Tensor) -> Tensor:
+    """A real tensor that views the shadow as `tensor` views its storage."""
+    memory = vars(tensor.untyped_storage())["shadow"]
+    blank = torch.empty(0, dtype=tensor.dtype, device="cpu")
+    return blank.set_(memory, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+def remember(tensor: Tensor, values: Tensor) -> None:
+    storage = tensor.untyped_storage()  # its Python object lives exactly as long as its memory
+    vars(storage)["shadow"] = torch.empty(storage.nbytes(), dtype=torch.uint8, device="cpu").untyped_storage()
+    shadow(tensor).copy_(values)
+
+
+def forget(tensor: Tensor) -> None:
+    if tensor.layout == torch.strided:
+        vars(tensor.untyped_storage()).pop("shadow", None)
+
+
+def run_on_shadows(operator: Any, args: Any, kwargs: Any) -> Any:
+    args, kwargs = internals.tree_map_only(internals.FakeTensor, shadow, (args, kwargs))
+    on_host = {"device": torch.device("cpu"), "pin_memory": False, "non_blocking": False}
+    return operator(*args, **{name: on_host.get(name, value) for name, value in kwargs.items()})
+
+
+def _guess(tensor: Tensor) -> Tensor:
+    if tensor.dtype == torch.bool:
+        value: float = vars(tensor.untyped_storage()).get("truth", False)
+    else:
+        value = ORDINARY_VALUE if tensor.is_floating_point() else 1
+    return torch.tensor(value, dtype=tensor.dtype, device="cpu")
+
+
+def _guess_truth(operator: Any, args: Any, kwargs: Any, result: Tensor) -> None:
+    """Carries the guess through comparisons and logic, so that `isnan(x).any()` fails and `isfinite(x).all()` holds."""
+    with contextlib.suppress(RuntimeError):
+        if operator.overloadpacket in (aten.all, aten.any):
+            vars(result.untyped_storage())["truth"] = bool(_guess(args[0]))
+        elif torch.Tag.pointwise in operator.tags:
+            args, kwargs = internals.tree_map_only(Tensor, _guess, (args, kwargs))
+            vars(result.untyped_storage())["truth"] = bool(operator(*args, **kwargs))
