@@ -1,4 +1,4 @@
-"""Hands host memory that is no longer needed back to the system. Linux only; elsewhere these do nothing."""
+"""Hands the pages of a memory-mapped checkpoint back to the system. Linux only; elsewhere this does nothing."""
 
 import ctypes
 import functools
@@ -12,12 +12,6 @@ from torch import Tensor
 from lightning_swap.optim.tensors import is_dense
 
 PRESENT, SWAPPED, FROM_FILE = 1 << 7, 1 << 6, 1 << 5  # the top byte of an entry of /proc/self/pagemap
-
-
-def trim_heap() -> None:
-    """glibc keeps freed gradients' memory, in holes that the next ones do not always fit."""
-    if trim := getattr(_libc(), "malloc_trim", None):
-        trim(0)
 
 
 def release_file_pages(tensor: Tensor) -> None:

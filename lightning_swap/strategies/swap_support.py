@@ -14,7 +14,6 @@ from typing_extensions import override
 from lightning_swap.optim.engine import Engine
 from lightning_swap.optim.optimizer import engine_of
 from lightning_swap.optim.options import SwapOptions
-from lightning_swap.strategies.host_memory import trim_heap
 
 
 class SwapSupport(ParallelStrategy):
@@ -57,8 +56,6 @@ class SwapSupport(ParallelStrategy):
     @override
     def pre_backward(self, closure_loss: Tensor) -> None:
         self._wait()  # backward may write gradients, DDP's buckets above all, that a pending update still reads
-        if self.root_device.type == "cpu" and self.swap_options.destination("cpu") == "disk":
-            trim_heap()
         super().pre_backward(closure_loss)
 
     @override

@@ -59,6 +59,7 @@ def restore(shelf: Shelf, saved: SavedState, stepper: Stepper, member_of: Mappin
             elements_left[piece.index] -= piece.numel
             if elements_left[piece.index] == 0:
                 _let_go(saved, shelf.parameters[piece.index])
+        shelf.trim_heap()
         saved.on_chunk()
 
 
@@ -92,8 +93,7 @@ def _restore_chunk(
 
 def _widen(loan: Loan, tensor: Tensor) -> Tensor:
     """State that was made for a 16-bit weight now belongs to its master."""
-    is_like_weight = tensor.dim() > 0 and tensor.dtype == loan.parameter.dtype
-    return tensor.to(loan.tensor.device, loan.tensor.dtype) if is_like_weight else tensor
+    return tensor.to(loan.tensor.dtype) if tensor.dtype == loan.parameter.dtype else tensor
 
 
 def _match_ties(shelf: Shelf, saved: SavedState, chunk: Chunk) -> None:

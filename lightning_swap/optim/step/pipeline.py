@@ -76,6 +76,8 @@ class Update:
                 conveyor.give_back(self._update(chunk, conveyor.take()))
             elif owns(chunk):
                 self._update(chunk, None)
+            if self._shelf.layout.on_cpu:
+                self._shelf.trim_heap()
             yield
         self._stepper.update([])  # counters in groups move even if nothing has a gradient
         conveyor.finish()

@@ -11,6 +11,7 @@ from lightning_swap.optim.ranks.sharding import Sharding
 from lightning_swap.optim.step.masters import NoMaster, master_for
 from lightning_swap.optim.storage.disk import DiskStore
 from lightning_swap.optim.storage.folders import swap_folder
+from lightning_swap.optim.storage.heap import HeapTrimmer
 from lightning_swap.optim.storage.records import Extra, Record, ResidentRecord, State, SwappedRecord
 from lightning_swap.optim.storage.rings import Ring, make_ring
 from lightning_swap.optim.storage.stores import HostStore, Store
@@ -30,6 +31,7 @@ class Shelf:
         self._dtypes: list[torch.dtype] = []
         self._own_pieces: dict[int, list[tuple[Chunk, Piece]]] = {}
         self._ring: Ring | None = None
+        self.trim_heap = HeapTrimmer()
 
     def place(self, parameters: Sequence[Tensor], specs: Sequence[TensorSpec]) -> None:
         """Makes room for more parameters' state."""
@@ -39,6 +41,8 @@ class Shelf:
             self.masters.append(master_for(parameter.dtype, self.layout.options))
             self._dtypes.append(parameter.dtype)
             self._own_pieces[spec.index] = []
+        if self.layout.on_cpu:
+            self.trim_heap.watch_backward(parameters, owner=self)
         added = self.layout.extend(specs)
         for chunk in added:
             for piece in chunk.pieces:

@@ -1,0 +1,53 @@
+"""Keeps glibc from hoarding freed tensors, which on a CPU would undo much of the swap.
+
+A freed tensor leaves a hole that is a few bytes too small for the next aligned tensor of the same size, so the heap
+grows with every gradient and temporary. Giving holes back costs page faults if they are used again, so that is done
+only when the process is about to set a new record.
+"""
+
+import ctypes
+import functools
+import mmap
+import sys
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+from torch import Tensor
+from torch.utils.hooks import RemovableHandle
+
+SLACK = 24 * 2**20
+LARGE_GRADIENT = 2**18
+
+
+class HeapTrimmer:
+    def __init__(self) -> None:
+        self._most_in_use = 0
+
+    def __call__(self, *_: Any) -> None:
+        if _malloc_trim() is not None and _resident_bytes() > self._most_in_use + SLACK:
+            _malloc_trim()(0)
+            self._most_in_use = max(self._most_in_use, _resident_bytes())
+
+    def watch_backward(self, parameters: Iterable[Tensor], owner: object) -> None:
+        """Checks after each large gradient, for as long as `owner` lives."""
+        large = (p for p in parameters if p.requires_grad and p.numel() * p.element_size() >= LARGE_GRADIENT)
+        weakref.finalize(owner, _remove, [parameter.register_post_accumulate_grad_hook(self) for parameter in large])
+
+
+def _remove(hooks: list[RemovableHandle]) -> None:
+    for hook in hooks:
+        hook.remove()
+
+
+def _resident_bytes() -> int:
+    try:
+        with open("/proc/self/statm", "rb", buffering=0) as statm:
+            return int(statm.read(64).split()[1]) * mmap.PAGESIZE
+    except OSError:
+        return 0
+
+
+@functools.cache
+def _malloc_trim() -> Any:
+    return getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
