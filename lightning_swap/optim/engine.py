@@ -18,6 +18,7 @@ from lightning_swap.optim.planning import known
 from lightning_swap.optim.planning.probe import Traits
 from lightning_swap.optim.planning.specs import probe_optimizer, tensor_specs
 from lightning_swap.optim.planning.weights import common_device, refuse_unusual
+from lightning_swap.optim.ranks.peers import Peers
 from lightning_swap.optim.ranks.sharding import Sharding
 from lightning_swap.optim.state.restoring import SavedState, refuse_other_shapes, restore
 from lightning_swap.optim.state.snapshot import Snapshot
@@ -48,7 +49,7 @@ class Engine:
         self.options = options
         self.sharding = sharding
         self.traffic = Traffic()
-        self.schedule = Overlapped(self.traffic) if options.overlap else Immediate()
+        self.schedule = Overlapped(optimizer, self.traffic) if options.overlap else Immediate()
         self.state = StateView(_weakly(self.idle_shelf))
         self.gradient_norm: Tensor | None = None
         """With `swap_gradients`: the last step's, before clipping."""
@@ -104,14 +105,15 @@ class Engine:
         self.wait()
         return self.shelf
 
-    def snapshot(self) -> SavedState:
+    def snapshot(self, owners: Peers | None = None) -> SavedState:
         """All ranks' state, as stand-ins that are valid until `close_snapshot` or the next step."""
         self.settle()
         self.shelf.synchronize()
         parameters = list(members(self.optimizer))
-        self._snapshot = Snapshot(self.shelf, self.sharding.owners, {p: key for key, p in enumerate(parameters)})
+        keys = {parameter: key for key, parameter in enumerate(parameters)}
+        self._snapshot = Snapshot(self.shelf, owners or self.sharding.owners, keys)
         states = {parameters[key]: state for key, state in self._snapshot.states.items()}
-        states.update(self.state.checked_out)
+        states.update(self._checked_out())
         states = {parameter: states[parameter] for parameter in parameters if states.get(parameter)}
         masters = {parameters[key]: master for key, master in self._snapshot.masters.items()}
         return SavedState({**states, **self.state.common}, masters)
@@ -151,10 +153,12 @@ class Engine:
 
     def _catch_up(self, member_of: Mapping[Tensor, Member], has_gradient: Mapping[Tensor, bool]) -> None:
         """Follows what the user has done since the last step: moved the model, added parameters, edited state."""
-        if not all(self.shelf.suits(parameter) for parameter in member_of if parameter in self.shelf.index_of):
+        # An empty shelf has only guessed its device.
+        is_first = not self.shelf.parameters and any(has_gradient.values())
+        if is_first or not all(self.shelf.suits(p) for p in member_of if p in self.shelf.index_of):
             self.start(self.snapshot())
             self.close_snapshot()
-        edited = self.state.checked_out
+        edited = self._checked_out()
         new = [p for p in member_of if p not in self.shelf.index_of]
         new = [p for p in new if has_gradient[p] or edited.get(p) or self._steps_idle]
         if new:
@@ -166,6 +170,9 @@ class Engine:
         if self._gradient_swap is not None:
             self._gradient_swap.watch()
 
+    def _checked_out(self) -> dict[Tensor, Any]:
+        return {p: self.sharding.local_state(p, state) for p, state in self.state.checked_out.items()}
+
     def _probe(self, parameters: Sequence[Tensor], shelf: Shelf, state: Mapping[Any, Any]) -> Traits:
         known.refuse_unchunkable(self.optimizer, self.cls)
         refuse_unusual([self.sharding.local(parameter) for parameter in (*shelf.parameters, *parameters)])
@@ -175,6 +182,8 @@ class Engine:
             raise SwapError(f"{name} draws random numbers, which sharding would reorder. Pass sharding='none'.")
         if self.options.overlap and (traits.draws_random_numbers or traits.writes_to_groups):
             raise overlap_refusal(f"{name} draws random numbers or writes to its groups, beside the forward pass")
+        if self.options.overlap and traits.follows_default_dtype:
+            raise overlap_refusal(f"{name} computes in torch's default dtype, which a forward pass may change")
         if self.options.overlap and any(group.get("capturable") for group in self.optimizer.param_groups):
             raise overlap_refusal("capturable=True is for CUDA graphs, which read weights where no hook sees it")
         return traits
@@ -211,7 +220,8 @@ class Engine:
             return
         norms = {who.parameter: who.gradient.norm for who in participants.values() if who.gradient is not None}
         scale = getattr(self.optimizer, "grad_scale", None)  # a fused optimizer unscales by itself
-        self.gradient_norm = self.sharding.total_norm(norms) / (1 if scale is None else scale) if norms else None
+        total = self.sharding.total_norm(norms)  # a collective for sharded weights, so every rank calls it
+        self.gradient_norm = total / (1 if scale is None else scale) if norms else None
 
     def _stepper(self, step_arguments: dict[str, Any]) -> Stepper:
         kind = Stepper if self.cls in known.TRUSTED else WatchfulStepper

@@ -101,6 +101,12 @@ def has_compiled_code() -> bool:
     return frames is not None and bool(frames.output_codes.seen)
 
 
+def compile_lock() -> Any:
+    from torch._dynamo.convert_frame import compile_lock
+
+    return compile_lock
+
+
 @contextlib.contextmanager
 def before_compiling(callback: Callable[[], None]) -> Iterator[None]:
     from torch._dynamo.callback import callback_handler
@@ -119,3 +125,7 @@ def before_compiling(callback: Callable[[], None]) -> Iterator[None]:
 def detach_ddp(model: torch.nn.parallel.DistributedDataParallel) -> None:
     """Stops a DDP wrapper from reducing gradients, even while something still refers to it."""
     model._remove_autograd_hooks()
+
+
+def after_this_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)

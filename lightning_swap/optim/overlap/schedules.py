@@ -12,9 +12,12 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.optim import Optimizer
 
 from lightning_swap.optim import torch_internals
 from lightning_swap.optim.overlap import guards
+from lightning_swap.optim.overlap.compiler_gate import GATE
+from lightning_swap.optim.overlap.default_dtype import PinnedDefaultDtype
 from lightning_swap.optim.overlap.forward_order import ForwardOrder
 from lightning_swap.optim.planning.layout import Chunk
 from lightning_swap.optim.step.gradients import HeldGradient
@@ -51,8 +54,10 @@ class Overlapped(Immediate):
     It does not wait to be asked, so every rank's collectives go on in the same order whatever its callbacks read.
     """
 
-    def __init__(self, traffic: Traffic) -> None:
+    def __init__(self, optimizer: Optimizer, traffic: Traffic) -> None:
+        self._optimizer = weakref.ref(optimizer)
         self._traffic = traffic
+        self._stepped: set[int] = set()
         self._order = ForwardOrder()
         self._ordered: tuple[weakref.ref[Shelf], int] | None = None
         self._pending: _PendingUpdate | None = None
@@ -64,6 +69,7 @@ class Overlapped(Immediate):
         self._device = shelf.device
         if self._ordered == (weakref.ref(shelf), len(shelf.parameters)):
             return
+        self._stepped.clear()
         self._order.stop_watching()
         self._order.refuse_unguardable(shelf.index_of)
         seen = [shelf.index_of[parameter] for parameter in self._order.parameters() if parameter in shelf.index_of]
@@ -75,10 +81,10 @@ class Overlapped(Immediate):
         )
 
     def run(self, update: Update, on_end: OnEnd) -> None:
-        if torch_internals.has_compiled_code():
-            if not self._has_warned:
-                log.warning("overlap=True is idle: code from torch.compile reads weights where no guard sees it.")
-            self._has_warned = True
+        # An optimizer picks the dtypes of new state by the process's default, which a forward pass may change.
+        makes_state = not self._stepped.issuperset(update.participants)
+        self._stepped.update(update.participants)
+        if makes_state or self._is_compiled():
             super().run(update, on_end)
             return
         self._pending = _PendingUpdate(update, on_end, self._device, self._stream, self._traffic)
@@ -97,7 +103,16 @@ class Overlapped(Immediate):
             self._pending = None
             pending.conclude()
 
+    def _is_compiled(self) -> bool:
+        is_compiled = torch_internals.has_compiled_code()
+        if is_compiled and not self._has_warned:
+            log.warning("lightning_swap: overlap=True is idle, as no guard sees what torch.compile's code reads.")
+            self._has_warned = True
+        return is_compiled
+
     def _before_forward(self, module: nn.Module, args: object) -> None:
+        if self._optimizer() is None:
+            self.wait()  # nobody else is left to remove this hook
         # A custom kernel gets its weights past `__torch_function__`.
         if self._pending is not None:
             for parameter in self._order.needs(module):
@@ -121,6 +136,7 @@ class _PendingUpdate:
         self._failure: BaseException | None = None
         # Under manual optimization the step runs inside autocast, which a new thread does not inherit.
         self._autocast = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)
+        self._default_dtype = PinnedDefaultDtype()
         self._thread = threading.Thread(target=self._work, name="lightning-swap-update")
 
     def start(self) -> None:
@@ -132,6 +148,7 @@ class _PendingUpdate:
             for who in self._update.participants.values():
                 if isinstance(who.gradient, HeldGradient) and not who.gradient.tensor.is_sparse:
                     who.gradient.tensor.record_stream(self._stream)  # zero_grad may free it at any time
+        GATE.close()
         self._thread.start()
         for index, parameter in self._parameters.items():
             guards.guard(parameter, functools.partial(self._wait_for, self._last_chunk[index]))
@@ -165,7 +182,7 @@ class _PendingUpdate:
     def _work(self) -> None:
         assert self._update is not None
         try:
-            with contextlib.ExitStack() as contexts:
+            with self._default_dtype, contextlib.ExitStack() as contexts:
                 if self._stream is not None:
                     self._api.set_device(self._device)
                     contexts.enter_context(self._api.stream(self._stream))
@@ -174,6 +191,7 @@ class _PendingUpdate:
                 self._outcome = self._update.run(self._on_ready)
         except BaseException as error:
             self._failure = error
+        GATE.open()
         self._update = None
         for ready in self._ready.values():
             ready.set()

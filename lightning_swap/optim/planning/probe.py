@@ -1,6 +1,7 @@
 """Tries an optimizer on tiny twins of its parameters: what state does it keep, and does chunking change the bits?"""
 
 import copy
+import functools
 import math
 import warnings
 from collections import defaultdict
@@ -15,6 +16,7 @@ from torch.optim import Optimizer
 
 from lightning_swap.optim import torch_internals
 from lightning_swap.optim.errors import SwapError
+from lightning_swap.optim.overlap.default_dtype import PinnedDefaultDtype
 from lightning_swap.optim.planning import known
 from lightning_swap.optim.planning.layout import CUT_MULTIPLE, Piece, TensorSpec
 from lightning_swap.optim.step.stepper import (
@@ -45,6 +47,8 @@ class Traits:
     """It also changes parameters that have no gradient."""
     draws_random_numbers: bool = False
     writes_to_groups: bool = False
+    follows_default_dtype: bool = False
+    """In some way that `PinnedDefaultDtype` does not cover. Tried only for overlap."""
 
 
 @dataclass
@@ -56,6 +60,7 @@ class Probe:
     """The parameters to try, and the dtype in which each is stepped."""
     state: Mapping[Any, Any]
     """State that already exists, which some optimizers cannot do without."""
+    for_overlap: bool = False
     tries_idle: bool = True
 
     def run(self) -> Traits:
@@ -95,6 +100,7 @@ class Probe:
                     return replace(self, tries_idle=False)._examine()  # it needs every gradient, swapped or not
             traits = Traits(draws_random_numbers=not same_bits(before, self._random_state()))
         traits.state = {p: whole.state_for(p, tuple(p.shape)) for p in parameters}
+        traits.follows_default_dtype = self.for_overlap and not same_bits(whole.outcome(), self._beside_bf16_forward())
         for steps_idle in (False, True):
             chunked = _Trial(self, parameters)
             with self._same_random_numbers():
@@ -108,6 +114,19 @@ class Probe:
                 "slices than whole. Remove swap_granularity, so that it is stepped on whole tensors."
             )
         raise coupling_error(self.cls, "on test tensors it gives other weights in chunks than whole")
+
+    def _beside_bf16_forward(self) -> list[Any]:
+        trial, pinned, default = _Trial(self, list(self.dtypes)), PinnedDefaultDtype(), torch.get_default_dtype()
+        with self._same_random_numbers():
+            trial.step_whole(0)
+            try:
+                torch.set_default_dtype(torch.bfloat16)
+                with pinned:
+                    for step in range(1, len(GRADIENT_SCALES)):
+                        trial.step_whole(step)
+            finally:
+                torch.set_default_dtype(default)
+        return trial.outcome()
 
     def _same_random_numbers(self) -> AbstractContextManager[None]:
         if self.device.type == "cpu":
@@ -224,12 +243,12 @@ class _Trial:
         group = self._probe.optimizer.param_groups[self._member_of[parameter].group]
         counts_on_device = group.get("fused") or group.get("capturable")
 
-        def shrink(tensor: Tensor) -> Tensor:
-            if tensor.dim() == 0:
+        def shrink(key: Any, tensor: Tensor) -> Tensor:
+            if key == "step" or tensor.shape != parameter.shape:
                 return tensor.to(twin.device if counts_on_device else tensor.device, copy=True)
             return torch.full_like(twin, 0.5, dtype=twin.dtype if tensor.is_floating_point() else tensor.dtype)
 
-        return map_leaves(shrink, state)
+        return {key: map_leaves(functools.partial(shrink, key), value) for key, value in state.items()}
 
     def _set_gradients(self, step: int) -> None:
         for index, twin in enumerate(self._twins.values()):
@@ -239,7 +258,11 @@ class _Trial:
                 twin.grad = None
 
     def _random(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        return torch.randn(shape, generator=self._generator, device="cpu").to(dtype).to(self._probe.device)
+        return (
+            torch.randn(shape, generator=self._generator, dtype=torch.float32, device="cpu")
+            .to(dtype)
+            .to(self._probe.device)
+        )
 
 
 def marks(parameter: Tensor) -> dict[str, Any]:

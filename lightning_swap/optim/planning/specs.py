@@ -27,7 +27,7 @@ def probe_optimizer(
     state: Mapping[Any, Any],
 ) -> Traits:
     dtypes = {p: master_for(p.dtype, options).working_dtype(p.dtype) for p in parameters}
-    return Probe(optimizer, cls, device, dtypes, state).run()
+    return Probe(optimizer, cls, device, dtypes, state, for_overlap=options.overlap).run()
 
 
 def tensor_specs(

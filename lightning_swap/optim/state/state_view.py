@@ -23,7 +23,8 @@ class StateView(MutableMapping[Any, Any]):
         if not isinstance(key, Tensor):
             return self.common[key]
         if key not in self.checked_out:
-            self.checked_out[key] = self._shelf().read_state(key)
+            shelf = self._shelf()
+            self.checked_out[key] = shelf.sharding.global_state(key, shelf.read_state(key))
         return self.checked_out[key]
 
     def __setitem__(self, key: Any, value: Any) -> None:
