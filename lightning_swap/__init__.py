@@ -11,6 +11,7 @@ from lightning_swap.callbacks.parameter_count import ParameterCount
 from lightning_swap.optim.errors import SwapError
 from lightning_swap.optim.muon import muon_with_adamw
 from lightning_swap.optim.optimizer import SwapOptimizer
+from lightning_swap.strategies.model_parallel import SwapModelParallelStrategy
 from lightning_swap.strategies.npu import NPUStrategy
 from lightning_swap.strategies.swap import SwapStrategy
 
@@ -20,6 +21,7 @@ __all__ = [
     "ParameterCount",
     "ParameterCounts",
     "SwapError",
+    "SwapModelParallelStrategy",
     "SwapOptimizer",
     "SwapStrategy",
     "count_parameters",

@@ -47,8 +47,8 @@ class StreamingCheckpointIO(TorchCheckpointIO):
             raise FileNotFoundError(f"Checkpoint file not found: {path}")
         if filesystem.isdir(location):
             raise SwapError(
-                f"The checkpoint {path} is a folder. If SwapModelParallelStrategy saved it, resume with that strategy, "
-                f"or make one file of it with `python -m lightning.pytorch.utilities.consolidate_checkpoint {path}`."
+                f"The checkpoint {path} is a folder. If SwapModelParallelStrategy saved it, resume with that strategy. "
+                "With save_distributed_checkpoint=False it saves one file, which any strategy reads."
             )
         if isinstance(filesystem, LocalFileSystem):
             return _load(location, path, map_location, weights_only)

@@ -43,11 +43,11 @@ class Sharder:
     def engine_of(self, optimizer: Optimizer) -> Engine | None:
         return engine_of(optimizer)
 
+    def after_optimizers(self) -> None: ...
+
     def before_batch(self) -> None: ...
 
-    def before_backward(self) -> None: ...
-
-    def after_backward(self) -> None: ...
+    def before_backward(self, loss: Tensor) -> None: ...
 
     def teardown(self) -> None: ...
 
@@ -67,11 +67,7 @@ class DDPSharder(Sharder):
 
     def __init__(self, strategy: "SwapStrategy") -> None:
         super().__init__(strategy)
-        if strategy.swap_options.swap_gradients:
-            raise SwapError(
-                "swap_gradients=True saves nothing on several ranks, since the buckets that average the gradients hold "
-                "all of them. Leave it out, or shard the model with SwapModelParallelStrategy, which supports it."
-            )
+        refuse_swap_gradients(strategy)
         self.replicated: set[Tensor] = set()
         self._accounted_for: set[Tensor] = set()
         self._buckets_may_move = False
@@ -107,12 +103,9 @@ class DDPSharder(Sharder):
                 optimizer.zero_grad()
             self.strategy._wait()
 
-    def before_backward(self) -> None:
+    def before_backward(self, loss: Tensor) -> None:
         if self._newly_trainable():
-            raise SwapError(
-                "A parameter was unfrozen inside training_step, too late for its gradient to be averaged over the "
-                "ranks. Unfreeze it in on_train_batch_start or on_train_epoch_start."
-            )
+            raise late_unfreezing_error()
         self.gradients_are_averaged = bool(getattr(self.strategy.model, "require_backward_grad_sync", False))
 
     def unwrap_model(self) -> None:
@@ -176,23 +169,40 @@ class _CheckedZeroSharding(ZeroSharding):
     def check_agreement(self, optimizer: Optimizer, has_gradient: Mapping[Tensor, bool]) -> None:
         super().check_agreement(optimizer, has_gradient)
         if any(has_gradient.values()) and not self._sharder.gradients_are_averaged:
-            raise SwapError(
-                "The gradients of this step were not averaged over the ranks, so the ranks cannot share the step. "
-                "Make the last backward pass before it a `self.manual_backward(loss)` outside no_sync and "
-                "sync_grad=False, or pass sharding='none'."
-            )
+            raise unaveraged_error()
 
 
-def refuse_unknown_ddp_arguments(arguments: Mapping[str, Any], strategy_class: type) -> None:
-    """On one device no DDP is built, so a misspelt option would otherwise be dropped without a word."""
-    known = [
-        name
-        for cls in (strategy_class, DDPStrategy, DistributedDataParallel)
-        for name in inspect.signature(cls).parameters
-    ]
-    for name in arguments.keys() - known:
-        nearest = difflib.get_close_matches(name, known, 1)
-        raise TypeError(f"SwapStrategy has no option {name!r}." + (f" Did you mean {nearest[0]!r}?" if nearest else ""))
+def refuse_swap_gradients(strategy: "SwapStrategy") -> None:
+    if strategy.swap_options.swap_gradients:
+        raise SwapError(
+            "swap_gradients=True saves nothing on several ranks, which must hold the gradients to average them. "
+            "Leave it out, or shard the model with SwapModelParallelStrategy, which supports it."
+        )
+
+
+def late_unfreezing_error() -> SwapError:
+    return SwapError(
+        "A parameter was unfrozen inside training_step, too late for its gradient to be averaged over the ranks. "
+        "Unfreeze it in on_train_batch_start or on_train_epoch_start."
+    )
+
+
+def unaveraged_error() -> SwapError:
+    return SwapError(
+        "The gradients of this step were not averaged over the ranks, so the ranks cannot share the step. Make the "
+        "last backward pass before it a `self.manual_backward(loss)` outside no_sync and sync_grad=False, or pass "
+        "sharding='none'."
+    )
+
+
+def non_default_ddp_arguments(arguments: Mapping[str, Any], strategy_class: type) -> dict[str, Any]:
+    """A saved config spells out every default. A misspelt option is refused here, since one device builds no DDP."""
+    ddp = inspect.signature(DistributedDataParallel).parameters
+    for name in arguments.keys() - ddp.keys():
+        known = [*ddp, *inspect.signature(strategy_class).parameters, *inspect.signature(DDPStrategy).parameters]
+        hint = "".join(f" Did you mean {nearest!r}?" for nearest in difflib.get_close_matches(name, known, 1))
+        raise TypeError(f"SwapStrategy has no option {name!r}.{hint}")
+    return {name: value for name, value in arguments.items() if value != ddp[name].default}
 
 
 def lightning_resets_gradients(module: Any) -> bool:

@@ -1,8 +1,10 @@
 """`SwapStrategy`."""
 
+import contextlib
+import importlib.util
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, Literal, get_args
 
 import lightning.pytorch as pl
@@ -22,7 +24,7 @@ from lightning_swap.strategies import checkpoint_format
 from lightning_swap.strategies.base import AnyDeviceStrategy
 from lightning_swap.strategies.checkpoint_io import StreamingCheckpointIO, progress_bar
 from lightning_swap.strategies.host_memory import release_file_pages
-from lightning_swap.strategies.sharders import DDPSharder, Sharder, ZeroSharder, refuse_unknown_ddp_arguments
+from lightning_swap.strategies.sharders import DDPSharder, Sharder, ZeroSharder, non_default_ddp_arguments
 from lightning_swap.strategies.swap_support import SwapSupport
 
 log = logging.getLogger(__name__)
@@ -48,6 +50,7 @@ class SwapStrategy(SwapSupport, AnyDeviceStrategy):
         swap_gradients: Sends each gradient to the store as backward finishes it. One device only.
         overlap: Runs the update during the next forward pass.
         resident_fraction: The share of the state that stays on the device.
+        gradient_as_bucket_view: As in DDP. By default it is on wherever it leaves the bits as they are.
         **kwargs: What DDPStrategy takes.
     """
 
@@ -63,6 +66,7 @@ class SwapStrategy(SwapSupport, AnyDeviceStrategy):
         swap_gradients: bool = False,
         overlap: bool = False,
         resident_fraction: float = 0.0,
+        gradient_as_bucket_view: bool | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -81,7 +85,13 @@ class SwapStrategy(SwapSupport, AnyDeviceStrategy):
             raise ValueError(f"broadcast_fp16 contradicts sharding={sharding!r}. Leave it out, or pass sharding='oss'.")
         if overlap and sharding == "oss":
             raise ValueError("overlap=True contradicts sharding='oss', which sends all weights at once. Use 'zero'.")
-        refuse_unknown_ddp_arguments(self._ddp_kwargs, SwapStrategy)
+        if sharding == "oss" and importlib.util.find_spec("fairscale") is None:
+            raise ModuleNotFoundError(
+                "sharding='oss' needs fairscale: `pip install fairscale`. Or use sharding='zero'."
+            )
+        self._ddp_kwargs = non_default_ddp_arguments(self._ddp_kwargs, SwapStrategy)
+        if gradient_as_bucket_view is not None:
+            self._ddp_kwargs["gradient_as_bucket_view"] = gradient_as_bucket_view
         self.sharding = sharding
         self.broadcast_fp16 = broadcast_fp16
         self._sharder = Sharder(self)
@@ -106,6 +116,8 @@ class SwapStrategy(SwapSupport, AnyDeviceStrategy):
             self.swap_options.destination(self.root_device.type)  # refuses a device before the model moves there
             self._sharder = self._choose_sharder()
         super().setup(trainer)
+        if trainer.state.fn == "fit":
+            self._sharder.after_optimizers()
 
     @override
     def configure_ddp(self) -> None:
@@ -118,8 +130,20 @@ class SwapStrategy(SwapSupport, AnyDeviceStrategy):
 
     @override
     def pre_backward(self, closure_loss: Tensor) -> None:
-        self._sharder.before_backward()
+        self._sharder.before_backward(closure_loss)
         super().pre_backward(closure_loss)
+
+    @contextlib.contextmanager
+    @override
+    def block_backward_sync(self) -> Iterator[None]:
+        is_wrapped = self.model is not None and self.model is not self.lightning_module
+        with self.model.no_sync() if is_wrapped else contextlib.nullcontext():  # type: ignore[union-attr, operator]
+            yield
+
+    @override
+    def teardown(self) -> None:
+        self._sharder.teardown()
+        super().teardown()
 
     @override
     def _convert(self, optimizer: Optimizer) -> Optimizer:
@@ -134,6 +158,10 @@ class SwapStrategy(SwapSupport, AnyDeviceStrategy):
             if self.sharding != "zero":
                 log.info(f"lightning_swap: sharding={self.sharding!r} is idle, as there is one device.")
             return Sharder(self)
+        if self.sharding == "oss":
+            from lightning_swap.strategies.oss.sharder import OSSSharder
+
+            return OSSSharder(self)
         return ZeroSharder(self) if self.sharding == "zero" else DDPSharder(self)
 
     # Checkpoints.

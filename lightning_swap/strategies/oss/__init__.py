@@ -1,0 +1,1 @@
+"""`sharding="oss"`. Importing these modules needs fairscale."""
