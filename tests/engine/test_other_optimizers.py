@@ -1,0 +1,205 @@
+"""Optimizers that the engine has never heard of, written in the styles that third parties use."""
+
+import copy
+
+import pytest
+import torch
+from torch import optim
+
+from lightning_swap import SwapError, SwapOptimizer
+from tests.support.parity import Net, assert_same, engine, outcome, train, two_groups
+
+
+class Custom(optim.Optimizer):
+    def __init__(self, parameters, lr=1e-2):
+        super().__init__(parameters, {"lr": lr})
+
+    def active(self):
+        return [(group, p) for group in self.param_groups for p in group["params"] if p.grad is not None]
+
+    def momentum(self, p):
+        return self.state[p].setdefault("momentum", torch.zeros_like(p)).lerp_(p.grad, 0.1)
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        for group, p in self.active():
+            self.update(group, p)
+
+    def update(self, group, p):
+        p.sub_(self.momentum(p).sign(), alpha=group["lr"])
+
+
+class TrustRatio(Custom):
+    def update(self, group, p):
+        momentum = self.momentum(p)
+        p.sub_(momentum * (p.norm() + 1) / (momentum.norm() + 1e-6), alpha=group["lr"])
+
+
+class CountsEverywhere(Custom):
+    calls = 0
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        self.calls += 1
+        self.state["k"] = self.state.get("k", torch.zeros(1)) + 1
+        for group in self.param_groups:
+            group["step"] = group.get("step", 0) + 1
+            group.setdefault("ticks", torch.zeros(())).add_(2)
+        for group, p in self.active():
+            p.sub_(self.momentum(p) / (group["step"] + group["ticks"] + self.calls + self.state["k"].item()))
+
+
+class Preconditioned(Custom):
+    """Its state is nested, of other shapes and dtypes than the parameter, replaced at each step, and grows."""
+
+    def update(self, group, p):
+        gradient = p.grad.reshape(len(p), -1) if p.dim() else p.grad.reshape(1, 1)
+        state = self.state[p]
+        state["history"] = [*state.get("history", []), (gradient @ gradient.T).double()]
+        state["signs"] = (gradient > 0).to(torch.int8).t()
+        p.data = p.data - group["lr"] * (sum(state["history"]).float() @ gradient).view_as(p)
+
+
+class DecaysIdleParameters(Custom):
+    @torch.no_grad()
+    def step(self, closure=None):
+        for group in self.param_groups:
+            for p in group["params"]:
+                p.mul_(0.99)
+        super().step()
+
+
+class Noisy(Custom):
+    def update(self, group, p):
+        p.sub_(self.momentum(p) + torch.randn_like(p) * 1e-3)
+
+
+class Subclass(optim.AdamW):
+    def step(self, closure=None):
+        return super().step(closure)
+
+
+class ScheduleFree(Custom):
+    """Reads its state outside `step`, to move the weights."""
+
+    @torch.no_grad()
+    def shift(self):
+        for group in self.param_groups:
+            for p in group["params"]:
+                if "momentum" in self.state[p]:
+                    p.lerp_(self.state[p]["momentum"], 0.01)
+
+
+class GlobalNorm(Custom):
+    @torch.no_grad()
+    def step(self, closure=None):
+        norm = torch.stack([p.grad.norm() for _, p in self.active()] or [torch.ones(())]).norm()
+        for group, p in self.active():
+            p.sub_(self.momentum(p) / norm.clamp(min=1000), alpha=group["lr"])
+
+
+class SharedStatistic(Custom):
+    """Like Prodigy: the statistic does not reach the weights until much later."""
+
+    def update(self, group, p):
+        group["d"] = group.get("d", 0.0) + p.grad.abs().sum().item()
+        super().update(group, p)
+
+
+class CountsInIntegers(Custom):
+    def update(self, group, p):
+        p.sub_(self.momentum(p) / self.state[p].setdefault("count", torch.tensor(1)).add_(1).sqrt())
+
+
+class Lookahead(Custom):
+    def __init__(self, parameters, lr):
+        self.base = optim.SGD(parameters, lr)
+        super().__init__(self.base.param_groups)
+
+
+class NeedsLargeTensors(Custom):
+    def update(self, group, p):
+        assert p.shape not in [(12, 28), (336,)]
+        super().update(group, p)
+
+
+def maker(cls, granularity=None):
+    def make(model):
+        optimizer = cls(two_groups(model.parameters()), lr=1e-2)
+        if granularity:
+            optimizer.swap_granularity = granularity
+        return optimizer
+
+    return make
+
+
+def is_sliced(optimizer):
+    return not all(piece.is_whole for chunk in engine(optimizer).shelf.layout.chunks for piece in chunk.pieces)
+
+
+@pytest.mark.parametrize("swap", [{}, {"swap_gradients": True, "resident_fraction": 0.3}], ids=str)
+@pytest.mark.parametrize(
+    "cls", [Custom, TrustRatio, CountsEverywhere, Preconditioned, DecaysIdleParameters, Noisy, Subclass]
+)
+def test_same_bits_on_whole_tensors(cls, swap):
+    model, optimizer = train(maker(cls), swap)
+    assert_same(outcome(model, optimizer), outcome(*train(maker(cls))))
+    assert engine(optimizer).traffic.bytes_read > 0
+    assert not is_sliced(optimizer)
+
+
+def test_counters_move_once_a_step_even_with_no_gradient():
+    _, optimizer = train(maker(CountsEverywhere), {})
+    optimizer.step()
+    assert (optimizer.calls, optimizer.param_groups[1]["step"], optimizer.state["k"].item()) == (5, 5, 5)
+
+
+def test_methods_that_read_the_state():
+    def shift(model, optimizer, step):
+        optimizer.shift()
+
+    swapped, plain = (train(maker(ScheduleFree), swap, between=shift)[0] for swap in ({}, None))
+    assert_same(swapped.state_dict(), plain.state_dict())
+
+
+def test_a_declared_elementwise_optimizer_is_sliced():
+    model, optimizer = train(maker(Custom, "element"), {})
+    assert_same(outcome(model, optimizer), outcome(*train(maker(Custom))))
+    assert is_sliced(optimizer)
+
+
+def test_a_declaration_lets_in_what_the_probe_cannot_try():
+    swapped = train(maker(NeedsLargeTensors, "tensor"), {})
+    assert_same(outcome(*swapped), outcome(*train(maker(NeedsLargeTensors))))
+
+
+@pytest.mark.parametrize(
+    ("make", "options", "message"),
+    [
+        (lambda model: optim.LBFGS(model.parameters()), {}, "LBFGS cannot be stepped.*couples parameters"),
+        (maker(GlobalNorm), {}, "GlobalNorm cannot be stepped.*other weights in chunks"),
+        (lambda model: GlobalNorm(model.parameters(), lr=0.0), {}, "GlobalNorm cannot be stepped"),
+        (maker(SharedStatistic), {}, "SharedStatistic cannot be stepped.*its 'd'"),
+        (maker(Lookahead), {}, r"Lookahead wraps another optimizer \(SGD\)"),
+        (maker(TrustRatio, "element"), {}, "Remove swap_granularity"),
+        (maker(NeedsLargeTensors), {}, "NeedsLargeTensors failed a trial step.*swap_granularity = 'tensor'"),
+        (lambda model: optim.Adam(model.parameters(), differentiable=True), {}, "differentiable=True"),
+        (maker(CountsInIntegers), {"overlap": True}, "default dtype.*overlap=False"),
+        (maker(Noisy), {"overlap": True}, "Noisy draws random numbers.*overlap=False"),
+        (maker(CountsEverywhere), {"overlap": True}, "writes to its groups.*overlap=False"),
+    ],
+)
+def test_refused_by_name_and_left_as_it_was(make, options, message):
+    model = Net()
+    optimizer, weights, random_state = make(model), copy.deepcopy(model.state_dict()), torch.get_rng_state()
+    with pytest.raises(SwapError, match=message):
+        SwapOptimizer(optimizer, **options)
+    assert not isinstance(optimizer, SwapOptimizer)
+    assert_same([model.state_dict(), torch.get_rng_state()], [weights, random_state])
+
+
+def test_a_replaced_step_is_refused():
+    optimizer = optim.AdamW(Net().parameters())
+    optimizer.step = lambda: None
+    with pytest.raises(SwapError, match="replaced on the instance"):
+        SwapOptimizer(optimizer)
