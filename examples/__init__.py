@@ -1,0 +1,1 @@
+"""Models, data and presets to try `lightning-swap` on. Run them from the folder above this one."""

@@ -1,0 +1,68 @@
+"""The peak at any micro-batch size, from traces at a few."""
+
+from collections.abc import Callable
+
+from lightning_swap.analysis.memory import MemoryEstimate, StepTrace
+from lightning_swap.analysis.search.candidates import Job, Setting
+from lightning_swap.optim.errors import SwapError
+
+
+class Peaks:
+    """Keeps the traces and the estimates, so that none is made twice.
+
+    Args:
+        trace: Traces one step at a micro-batch size. This is the costly part.
+    """
+
+    def __init__(self, job: Job, trace: Callable[[int], StepTrace]) -> None:
+        self._job = job
+        self._trace = trace
+        self.traces: dict[int, StepTrace] = {}
+        self._estimates: dict[tuple[Setting, int, int], MemoryEstimate] = {}
+
+    def trace(self, size: int) -> None:
+        if size not in self.traces:
+            self.traces[size] = self._trace(size)
+
+    def estimate(self, setting: Setting, size: int) -> MemoryEstimate:
+        """Exact for a traced size. For another, it has the right accumulation, but the smallest size's activations."""
+        traced = size if size in self.traces else min(self.traces)
+        return self._estimate(setting, traced, self._job.samples_per_step // size)
+
+    def peak_bytes(self, setting: Setting, size: int) -> int:
+        """A step's peak is the highest of its moments, each about linear in the size.
+
+        Small sizes peak where all gradients are alive, and large ones where all activations are. So the model is the
+        higher of the last traced peak, and the line of the moment that grows fastest.
+        """
+        accumulation = min(self._job.samples_per_step // size, 2)  # more of it takes no more memory
+        if size in self.traces:
+            return self._estimate(setting, size, accumulation).peak_bytes
+        below = max(traced for traced in self.traces if traced < size)
+        above = min((traced for traced in self.traces if traced > size), default=None)
+        near, far = sorted(self.traces)[-2:] if above is None else (below, above)
+        (near_dynamic, _), (far_dynamic, far_total) = (
+            _fullest_moment(self._estimate(setting, traced, accumulation)) for traced in (near, far)
+        )
+        line = far_total + (far_dynamic - near_dynamic) * (size - far) // (far - near)
+        return max(self._estimate(setting, below, accumulation).peak_bytes, line)
+
+    def _estimate(self, setting: Setting, size: int, accumulation: int) -> MemoryEstimate:
+        key = (setting, size, accumulation)
+        if key not in self._estimates:
+            estimate = self.traces[size].estimate(self._job.setup(setting, accumulation))
+            if estimate.untraced is not None:
+                # A plan from a lower bound would say "it fits" of a run that does not.
+                raise SwapError(
+                    f"Cannot plan, since {estimate.untraced}\nA step is traced without values. Move what depends on "
+                    "them out of it, or measure a real step with the MemoryForecast callback."
+                )
+            self._estimates[key] = estimate
+        return self._estimates[key]
+
+
+def _fullest_moment(estimate: MemoryEstimate) -> tuple[int, int]:
+    """The most that activations and temporaries take together, and all that is alive then."""
+    moments = (moment for moment in estimate.timeline if moment.phase != "optimizer_step")
+    sizes = ((moment.bytes["activations"] + moment.bytes["temporaries"], moment.total) for moment in moments)
+    return max(sizes, default=(0, estimate.peak_bytes))

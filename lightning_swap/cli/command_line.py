@@ -1,0 +1,79 @@
+"""Sorts a command line into its subcommand, presets, config files and flags, wherever each stands."""
+
+import argparse
+import os
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import NoReturn
+
+from lightning_swap.cli import presets
+from lightning_swap.cli.errors import UsageError, suggestion
+from lightning_swap.cli.presets import BuiltInPreset
+from lightning_swap.cli.yaml_files import Document, read_file, read_text
+
+
+class StrictParser(argparse.ArgumentParser):
+    """Picks a few options out of a line, by their full names."""
+
+    def __init__(self) -> None:
+        super().__init__(add_help=False, allow_abbrev=False)
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(message)
+
+
+@dataclass(frozen=True)
+class CommandLine:
+    subcommand: str | None
+    presets: list[Document | BuiltInPreset]
+    configs: list[Document]
+    flags: list[str]
+
+    @classmethod
+    def read(cls, arguments: Sequence[str], subcommands: Collection[str]) -> "CommandLine":
+        parser = StrictParser()
+        for names in (["--presets"], ["--preset"], ["--config", "-c"]):
+            parser.add_argument(*names, action="append", default=[])
+        named, flags = parser.parse_known_args(arguments)
+        configs = [_read_config(value) for value in named.config]
+        subcommand = _take_subcommand(flags, configs, subcommands) if subcommands else None
+        return cls(
+            subcommand, presets.choose(list(map(os.path.expanduser, named.presets)), named.preset), configs, flags
+        )
+
+    def layers(self, subcommand: str | None, subcommands: Collection[str]) -> list[Document | BuiltInPreset]:
+        """Lowest first. A file may have a section for each subcommand, which wins over what it has for all."""
+        layers: list[Document | BuiltInPreset] = []
+        for layer in (*self.presets, *self.configs):
+            if isinstance(layer, BuiltInPreset):
+                layers.append(layer)
+                continue
+            for_all = {key: value for key, value in layer.values.items() if key not in (*subcommands, "subcommand")}
+            layers.append(Document(layer.source, for_all, layer.lines))
+            if subcommand is not None and subcommand in layer.values:
+                layers.append(layer.section(subcommand))
+        return layers
+
+
+def _read_config(value: str) -> Document:
+    is_inline = value.lstrip().startswith("{") or ": " in value
+    if is_inline and not os.path.exists(value):
+        return read_text(value, "--config")
+    return read_file(os.path.expanduser(value))
+
+
+def _take_subcommand(flags: list[str], configs: list[Document], subcommands: Collection[str]) -> str | None:
+    """None if the line only asks for help or the version."""
+    for index, flag in enumerate(flags):
+        is_value = index > 0 and flags[index - 1].startswith("--") and "=" not in flags[index - 1]
+        if flag in subcommands and (not is_value or flags[index - 1] in ("--help", "--print_config", "--json")):
+            return flags.pop(index)
+    for config in reversed(configs):
+        named = [name for name in subcommands if name in config.values or config.values.get("subcommand") == name]
+        if len(named) == 1:
+            return named[0]
+    if {"-h", "--help", "--version"} & set(flags):
+        return None
+    if flags and not flags[0].startswith("-"):
+        raise UsageError(f"Unknown command {flags[0]!r}. {suggestion(flags[0], subcommands)}")
+    raise UsageError(f"Name a command: {', '.join(subcommands)}. --help describes them.")

@@ -1,0 +1,95 @@
+"""A user's mistake gets one message and an exit status. A fault in code keeps its traceback."""
+
+import contextlib
+import difflib
+import os
+import re
+import sys
+import traceback
+from collections.abc import Iterable, Iterator
+from types import FrameType
+
+from lightning.fabric.utilities.exceptions import MisconfigurationException
+
+from lightning_swap.analysis.tables import plain_text
+from lightning_swap.optim.errors import SwapError
+
+DEBUG_VARIABLE = "LIGHTNING_SWAP_DEBUG"
+
+_FRAMEWORK = ("lightning_swap", "lightning", "lightning_fabric", "jsonargparse", "torch", "fsspec", "contextlib")
+_PARSER_NOISE = re.compile(
+    r"Parser key|Does not validate|Subtypes:|Errors:|Given value|Problem with|- Expected a <class '(None|str|list)"
+)
+
+
+class UsageError(Exception):
+    """A mistake on the command line or in a file that it names. The message has the cause and the fix."""
+
+
+@contextlib.contextmanager
+def mistakes_as_messages(*, is_building: bool = False) -> Iterator[None]:
+    """Turns an error that is the user's mistake into a message and `SystemExit`.
+
+    Args:
+        is_building: Classes are being built from the config, so what their constructors refuse is a wrong argument.
+    """
+    try:
+        yield
+    except Exception as error:
+        if os.environ.get(DEBUG_VARIABLE) or not _is_mistake(error, is_building):
+            raise
+        tell(f"error: {_describe(error)}")
+        raise SystemExit(2 if is_building or isinstance(error, UsageError) else 1) from error
+
+
+def tell(message: str) -> None:
+    """Prints to standard error, which keeps standard output for the result."""
+    print("\n".join(map(plain_text, message.split("\n"))), file=sys.stderr)
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """A sentence with the nearest known name, or else with all of them."""
+    known = sorted(set(known))
+    leaf = name.rpartition(".")[2]
+    elsewhere = [each for each in known if each.rpartition(".")[2] == leaf]
+    if nearest := elsewhere or difflib.get_close_matches(name, known, 1):
+        return f"Did you mean {nearest[0]!r}?"
+    return f"Valid names: {', '.join(map(plain_text, known)) or 'none'}."
+
+
+def condense(text: str) -> str:
+    """The cause alone, from jsonargparse's account of every type that it tried."""
+    causes = [line.strip(" -") for line in text.split("\n") if not _PARSER_NOISE.search(line)]
+    cause = "; ".join(dict.fromkeys(filter(None, causes))) or " ".join(text.split())
+    cause = re.sub(r"a <class '(.+?)'>", r"\1", cause)
+    cause = re.sub(r"a typing.Literal\[(.+?)\]", r"one of \1", cause)
+    return cause.replace("; Expected", ", or")
+
+
+def _is_mistake(error: Exception, is_building: bool) -> bool:
+    if isinstance(error, UsageError | SwapError | MisconfigurationException):
+        return True
+    if isinstance(error, OSError) and error.filename is not None:
+        return True
+    if is_building and isinstance(error, ImportError):
+        return True
+    origin = traceback.extract_tb(error.__traceback__)[-1]
+    if not (origin.line or "").startswith("raise ") or not str(error):
+        return False
+    is_own_check = isinstance(error, ValueError) and not re.search(r"(site|dist)-packages", origin.filename)
+    if is_building or is_own_check or isinstance(error, OSError):
+        return True
+    # Lightning or torch refused a setting. With the user's code on the stack, the traceback is what finds the fault.
+    return all(_is_framework(frame) for frame, _ in traceback.walk_tb(error.__traceback__))
+
+
+def _is_framework(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__", "").partition(".")[0] in _FRAMEWORK
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, UsageError | SwapError | MisconfigurationException):
+        return str(error)
+    message = f"{error.strerror}: {error.filename}" if isinstance(error, OSError) and error.filename else str(error)
+    message = condense(message) if "Does not validate against" in message else message
+    return f"{message}\nSet {DEBUG_VARIABLE}=1 to see where this {type(error).__name__} was raised."

@@ -1,0 +1,182 @@
+"""Builds a config in layers: defaults, a checkpoint's hyperparameters, presets, config files, and then flags.
+
+jsonargparse applies its arguments from left to right. So the line is rewritten in that order, with a hidden option
+standing in for each layer, and every rule of merging stays jsonargparse's own.
+"""
+
+import argparse
+import contextlib
+import functools
+import os
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import yaml
+from jsonargparse import ActionConfigFile, ArgumentParser, Namespace, Path
+
+from lightning_swap.cli import keys, presets, strategy_config
+from lightning_swap.cli.errors import UsageError
+from lightning_swap.cli.presets import BuiltInPreset
+from lightning_swap.cli.yaml_files import Document, read_file
+
+Step = Callable[[Namespace], None]
+
+_STEP = "apply_layer"
+_NOT_FOR_FILES = {_STEP, "presets", "preset"}
+_FILE_ENDINGS = (".yaml", ".yml", ".json")
+
+
+def add_layer_options(parser: ArgumentParser) -> None:
+    """`--presets` and `--preset` are here for the help alone: they are taken off the line before it is parsed."""
+    unset: dict[str, Any] = {"default": argparse.SUPPRESS}
+    parser.add_argument(
+        "--presets", metavar="FILE", help="A YAML file of configurations, each under its name.", **unset
+    )
+    parser.add_argument(
+        "--preset",
+        metavar="NAME",
+        help=f"A configuration from --presets, or a built-in one: {', '.join(presets.BUILT_IN)}. May be repeated. "
+        "--config wins over presets, and flags win over both.",
+        **unset,
+    )
+    parser.add_argument(f"--{_STEP}", action=_RunStep, help=argparse.SUPPRESS, **unset)
+
+
+class _RunStep(argparse.Action):
+    def __call__(self, parser: Any, namespace: Any, value: Any, option_string: str | None = None) -> None:
+        parser.layer_steps[int(value)](namespace)
+
+
+class Layers:
+    """The layers of one parse.
+
+    Args:
+        parser: The one that has the options: a subcommand's, if there are subcommands.
+    """
+
+    def __init__(self, parser: ArgumentParser) -> None:
+        self._parser: Any = parser
+        self._names = keys.option_names(parser) - _NOT_FOR_FILES
+        self._line: list[str | Step] = []
+        self._built_in: BuiltInPreset | None = None
+
+    def add(self, layer: Document | BuiltInPreset) -> None:
+        if isinstance(layer, BuiltInPreset):
+            self._line.append(functools.partial(self._start_built_in, layer))
+            return
+        values = {k: v for k, v in _without_empty_sections(layer.values).items() if not self._is_empty_section(k, v)}
+        folder = os.path.dirname(layer.source)
+        files = {key: path for key, value in values.items() if (path := self._section_file(key, value, folder))}
+        document = Document(layer.source, {k: v for k, v in values.items() if k not in files}, layer.lines)
+        keys.refuse_unknown_keys(document, self._names)
+        self._line.append(functools.partial(self._apply, document))
+        for key, path in files.items():
+            self.add(read_file(path).under(key))
+
+    def add_flags(self, flags: Sequence[str]) -> None:
+        remaining = list(flags)
+        while remaining:
+            flag = remaining.pop(0)
+            name, has_value, value = flag.removeprefix("--").partition("=")
+            value = value if has_value else "".join(remaining[:1])
+            if flag.startswith("--") and (path := self._section_file(name, value, "")):
+                del remaining[: 0 if has_value else 1]
+                self.add(read_file(path).under(name))
+                continue
+            if flag.startswith(f"--{strategy_config.KEY}.") and not name.endswith((".help", ".class_path")):
+                self._line.append(self._spell_out_strategy)
+            self._line.append(flag)
+
+    def parse(self, main_parser: ArgumentParser, subcommand: str | None) -> Namespace:
+        line = [*self._line, self._finish]
+        self._parser.layer_steps = line
+        arguments = [each if isinstance(each, str) else f"--{_STEP}={index}" for index, each in enumerate(line)]
+        try:
+            return main_parser.parse_args([subcommand, *arguments] if subcommand else arguments)
+        except (argparse.ArgumentError, ValueError) as error:
+            raise keys.explain(error, self._names | {"presets", "preset", "print_config", "help"}) from error
+        finally:
+            del self._parser.layer_steps  # a spawned rank gets the parser pickled
+
+    def _apply(self, document: Document, config: Namespace) -> None:
+        if _sets_strategy_options(document.values):
+            self._spell_out_strategy(config)
+        # Quoted and tagged, so that no value changes its type on the way.
+        text = yaml.safe_dump(document.values, default_style='"', default_flow_style=True, sort_keys=False)
+        try:
+            with _beside(document.source):
+                ActionConfigFile.apply_config(self._parser, config, "config", text)
+        except (argparse.ArgumentError, TypeError, ValueError, KeyError) as error:
+            raise keys.explain(error, self._names, document) from error
+
+    def _set(self, config: Namespace, option: str, value: Any) -> None:
+        self._apply(Document("the command line", {"trainer": {option: value}}), config)
+
+    def _spell_out_strategy(self, config: Namespace) -> None:
+        """Lets an option refine a strategy that was given by name, as the default one is."""
+        if (strategy := strategy_config.spelled_out(config)) is not None:
+            self._set(config, "strategy", strategy)
+
+    def _start_built_in(self, preset: BuiltInPreset, config: Namespace) -> None:
+        """Makes room for the preset. What it may set depends on later layers, so `_finish` sets it."""
+        self._built_in = preset
+        if not strategy_config.swaps(strategy_config.class_and_arguments(config)[0]):
+            config[strategy_config.KEY] = "swap"
+        self._spell_out_strategy(config)
+        for name in presets.SWAP_OPTIONS:
+            key = f"{strategy_config.KEY}.init_args.{name}"
+            if name in presets.TRADED_OPTIONS or config.get(key) == "none":
+                config.pop(key, None)
+
+    def _finish(self, config: Namespace) -> None:
+        for option in ("strategy", "accelerator"):
+            if strategy_config.is_class_name(name := config.get(f"trainer.{option}"), option.title()):
+                self._set(config, option, {"class_path": name})
+        if self._built_in is not None and (options := self._built_in.allowed_options(config)):
+            self._set(config, "strategy", {"init_args": options})
+
+    def _is_section(self, key: str) -> bool:
+        return key in self._parser.groups
+
+    def _is_empty_section(self, key: str, value: Any) -> bool:
+        return self._is_section(key) and value in (None, {})
+
+    def _section_file(self, key: str, value: Any, folder: str) -> str | None:
+        """The path, where a whole section is given as a file: `--model model.yaml`."""
+        if not self._is_section(key) or not isinstance(value, str) or not value.endswith(_FILE_ENDINGS):
+            return None
+        return value if "://" in value else os.path.join(folder, os.path.expanduser(value))
+
+
+def _without_empty_sections(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_without_empty_sections(each) for each in value]
+    if not isinstance(value, dict):
+        return value
+    sections = ("strategy", "init_args", "dict_kwargs") if value.keys() & {"class_path", "init_args"} else ()
+    cleaned = {k: _without_empty_sections(v) for k, v in value.items() if v is not None or k not in sections}
+    if isinstance(trainer := cleaned.get("trainer"), dict) and trainer.get("strategy", "") in (None, {}):
+        del trainer["strategy"]
+    return cleaned
+
+
+def _sets_strategy_options(values: dict[Any, Any], prefix: str = "") -> bool:
+    """Whether they reach into the strategy without naming its class."""
+    paths = list(_leaf_paths(values, prefix))
+    inside = [path for path in paths if path.startswith(f"{strategy_config.KEY}.")]
+    return bool(inside) and f"{strategy_config.KEY}.class_path" not in inside
+
+
+def _leaf_paths(values: dict[Any, Any], prefix: str) -> Iterator[str]:
+    for key, value in values.items():
+        yield from _leaf_paths(value, f"{prefix}{key}.") if isinstance(value, dict) else [f"{prefix}{key}"]
+
+
+def _beside(source: str) -> contextlib.AbstractContextManager[Any]:
+    """As in any LightningCLI, arguments of jsonargparse's path types are relative to the file that gives them."""
+    return Path(source, mode="fr").relative_path_context() if os.path.isfile(source) else contextlib.nullcontext()
+
+
+def refuse_presets_outside_the_line(config: Namespace) -> None:
+    for name in _NOT_FOR_FILES & vars(config).keys():
+        raise UsageError(f"{name!r} works only on the command line, as --{name}.")

@@ -1,0 +1,1 @@
+"""`lightning-swap plan`: will it fit, and how?"""

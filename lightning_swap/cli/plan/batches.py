@@ -1,0 +1,62 @@
+"""Micro-batches of any size, from the user's own data loader."""
+
+import itertools
+from collections.abc import Iterable
+from typing import Any
+
+from lightning.pytorch.utilities import CombinedLoader
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+from torch.utils.data import DataLoader, IterableDataset
+
+from lightning_swap.cli.errors import UsageError
+
+SAMPLES_READ = 64
+
+_EMPTY = "The training data is empty, so there is no batch to plan for."
+
+
+class FirstBatch:
+    """For a loader that batches in its own way. The size cannot be changed."""
+
+    size: int | None = None
+
+    def __init__(self, loaders: Any) -> None:
+        combined = loaders if isinstance(loaders, CombinedLoader) else CombinedLoader(loaders, "max_size_cycle")
+        first = next(iter(combined), None)
+        if first is None:
+            raise UsageError(_EMPTY)
+        self._batch = first[0]
+        self.assumption = "No batch is larger than the first."
+
+    def of_size(self, size: int) -> Any:
+        return self._batch
+
+
+class LargestSample:
+    """Fills a batch with the largest of the first samples, since a batch is padded to its longest."""
+
+    def __init__(self, loader: DataLoader) -> None:
+        self.size = loader.batch_size
+        self._collate = loader.collate_fn
+        dataset: Any = loader.dataset
+        samples: Iterable[Any] = dataset
+        if not isinstance(dataset, IterableDataset):
+            samples = (dataset[index] for index in loader.sampler) if len(dataset) else ()
+        self._sample = max(itertools.islice(samples, SAMPLES_READ), key=self._elements, default=None)
+        if self._sample is None:
+            raise UsageError(_EMPTY)
+        self.assumption = f"No sample is larger than the largest of the first {SAMPLES_READ}."
+
+    def of_size(self, size: int) -> Any:
+        return self._collate([self._sample] * size)
+
+    def _elements(self, sample: Any) -> int:
+        batch = self._collate([sample])
+        leaves = tree_leaves(dict(batch) if hasattr(batch, "keys") else batch)
+        return sum(leaf.numel() for leaf in leaves if isinstance(leaf, Tensor))
+
+
+def batches_of(loaders: Any) -> FirstBatch | LargestSample:
+    is_plain = type(loaders) is DataLoader and loaders.batch_size is not None
+    return LargestSample(loaders) if is_plain else FirstBatch(loaders)

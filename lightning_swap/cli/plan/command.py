@@ -1,0 +1,76 @@
+"""Runs the search for a parsed `fit` command, and reports it."""
+
+import json
+from pathlib import Path
+
+import yaml
+from lightning.pytorch.cli import LightningCLI
+from tqdm import tqdm
+
+from lightning_swap.analysis.memory.budget import DEFAULT_HEADROOM
+from lightning_swap.analysis.search.advice import advise
+from lightning_swap.analysis.search.candidates import Budget
+from lightning_swap.analysis.search.search import Search
+from lightning_swap.analysis.tables import plain_text
+from lightning_swap.cli.errors import tell
+from lightning_swap.cli.plan import plot
+from lightning_swap.cli.plan.config import Configs
+from lightning_swap.cli.plan.options import PlanOptions
+from lightning_swap.cli.plan.report import Report, describe_swap
+from lightning_swap.cli.plan.subject import Subject, quietly
+
+
+def plan(cli: LightningCLI, options: PlanOptions) -> None:
+    """Exits with status 1 if nothing fits."""
+    figure = plot.new_figure(options.plot) if options.plot else None
+    with quietly():
+        subject = Subject(cli, options.batch_size_key)
+        search, report = _search(subject, options, type(cli.model).__name__)
+    configs = Configs(cli._parser("fit"), subject)
+    print(json.dumps(report.to_dict(configs), indent=2) if options.json else report, flush=True)
+
+    shown = report.advice.nearest if report.advice else report.candidates[0]
+    if options.plot is not None and figure is not None:
+        batch = f"micro-batch {shown.micro_batch_size} x {shown.accumulate_grad_batches}"
+        sharding = f", sharding: {shown.setting.sharding}" if subject.job.world_size > 1 else ""
+        title = f"{report.title}\n{batch}{sharding}, swap: {describe_swap(shown)}"
+        plot.draw(figure, search.estimate(shown), report.budget.device, title)
+        figure.savefig(options.plot, dpi=150)
+        tell(f"Wrote {options.plot}.")
+    if report.advice is not None:
+        if options.output is not None:
+            tell(f"{options.output} was not written, since nothing fits.")
+        raise SystemExit(1)
+    if options.output is not None:
+        text = yaml.safe_dump(configs.of(shown), sort_keys=False, allow_unicode=True)
+        Path(options.output).write_text(f"# {report.title}\n{text}", encoding="utf-8")
+        tell(f"Wrote {options.output}. Run it with: fit --config {options.output}")
+
+
+def _search(subject: Subject, options: PlanOptions, model_name: str) -> tuple[Search, Report]:
+    headroom = round(options.memory * DEFAULT_HEADROOM) if options.headroom is None else options.headroom
+    budget = Budget(device=options.memory - headroom, host=options.host_memory, disk=options.disk)
+    with tqdm(total=100, bar_format="{desc:<32}{percentage:3.0f}%|{bar:30}| {elapsed}", leave=False) as bar:
+
+        def show(doing: str, done: float) -> None:
+            bar.n = round(90 * done)
+            bar.set_description_str(doing)
+
+        search = Search(subject.job, budget, subject.trace, show)
+        candidates = search.run()
+        advice = None
+        if not candidates[0].fits:
+            show("Looking for what would help", 1)
+            advice = advise(search, candidates)
+    job = subject.job
+    nodes = f" on each of {job.nodes} nodes" if job.nodes > 1 else ""
+    assumptions = search.estimate(advice.nearest if advice else candidates[0]).assumptions
+    return search, Report(
+        title=plain_text(f"{model_name} on {job.devices} x {job.device_type}{nodes}, {subject.precision}"),
+        job=job,
+        memory=options.memory,
+        budget=budget,
+        candidates=candidates,
+        assumptions=[*assumptions, *subject.notes],
+        advice=advice,
+    )

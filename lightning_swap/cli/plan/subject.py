@@ -1,0 +1,194 @@
+"""The run that is being planned: its model, data and choices, read from a parsed `fit` command."""
+
+import contextlib
+import dataclasses
+import inspect
+import logging
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from jsonargparse import Namespace
+from lightning.pytorch.cli import LightningCLI
+from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities.model_helpers import is_overridden
+
+from lightning_swap.analysis.memory import StepTrace, trace_step
+from lightning_swap.analysis.memory.setup import Sharding
+from lightning_swap.analysis.search.candidates import Job, divisors
+from lightning_swap.cli import devices, strategy_config
+from lightning_swap.cli.errors import UsageError, suggestion
+from lightning_swap.cli.plan.batches import batches_of
+from lightning_swap.cli.plan.empty_model import empty_parameters
+from lightning_swap.optim.options import STREAM_DEVICES, SwapOptions
+
+# The planned devices need not be here, and a logger or a callback may start things when it is built.
+_STAND_IN_TRAINER = {
+    "accelerator": "cpu",
+    "devices": 1,
+    "num_nodes": 1,
+    "strategy": "auto",
+    "precision": None,
+    "plugins": None,
+    "logger": False,
+    "callbacks": None,
+    "profiler": None,
+    "enable_checkpointing": None,
+}
+_PRECISION_ALIASES = {"None": "32-true", "32": "32-true", "64": "64-true", "16": "16-mixed", "bf16": "bf16-mixed"}
+_BATCH_SIZE_NAMES = ("batch_size", "train_batch_size", "micro_batch_size", "per_device_train_batch_size")
+_COUNTED_IN_BATCHES = ("val_check_interval", "limit_train_batches", "overfit_batches")
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """What the user's code prints is no part of the result, and what the stand-in trainer logs would mislead."""
+    disabled = logging.root.manager.disable
+    logging.disable(max(disabled, logging.INFO))
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        logging.disable(disabled)
+
+
+def build_empty(cli: LightningCLI, instantiate: Callable[[], None]) -> None:
+    """Builds the CLI's classes with no weights, under a trainer on one CPU."""
+    planned, cli.config = cli.config, cli.config.clone()
+    trainer = cli.config["fit"]["trainer"]
+    trainer.update(Namespace({key: value for key, value in _STAND_IN_TRAINER.items() if key in trainer}))
+    try:
+        with quietly(), empty_parameters():
+            instantiate()
+    finally:
+        cli.config = planned
+
+
+class Subject:
+    """Gives the search its job, and traces for it.
+
+    Args:
+        cli: After `build_empty`.
+        batch_size_key: The option that sets the micro-batch size. By default, it is looked for.
+    """
+
+    def __init__(self, cli: LightningCLI, batch_size_key: str | None) -> None:
+        self.config: Namespace = cli.config["fit"]
+        self._model = cli.model
+        self._trainer_config = self.config["trainer"]
+        self._strategy, self._strategy_arguments = strategy_config.class_and_arguments(self.config)
+        self.precision = _precision(self._trainer_config)
+        self._batches = batches_of(_train_dataloader(cli))
+        self.notes = [self._batches.assumption]
+        self.batch_size_key = self._find_batch_size_key(batch_size_key)
+        self.job = self._job()
+
+    def trace(self, micro_batch_size: int) -> StepTrace:
+        batch = self._batches.of_size(micro_batch_size)
+        return trace_step(self._model, batch, precision=self.precision, device=self.job.device_type)
+
+    def _job(self) -> Job:
+        device_type = devices.device_type(self._trainer_config)
+        if device_type not in ("cpu", *STREAM_DEVICES):
+            raise UsageError(f"Cannot plan for {device_type!r}. Pass --trainer.accelerator cpu, cuda or npu.")
+        size = self._batches.size or 1
+        samples = size * self._trainer_config.get("accumulate_grad_batches", 1)
+        names = [field.name for field in dataclasses.fields(SwapOptions)]
+        own_arguments = self._strategy_arguments if strategy_config.swaps(self._strategy) else {}
+        try:
+            swap = SwapOptions(**{name: value for name, value in own_arguments.items() if name in names})
+        except ValueError as error:
+            raise UsageError(str(error)) from error
+        return Job(
+            samples_per_step=samples,
+            micro_batch_sizes=divisors(samples) if self.batch_size_key else (size,),
+            device_type=device_type,
+            devices=devices.devices_per_node(self._trainer_config),
+            nodes=self._trainer_config.get("num_nodes", 1),
+            shardings=self._shardings(),
+            swap=swap,
+            has_bf16_weights=self.precision == "bf16-true",
+            gradient_as_bucket_view=own_arguments.get("gradient_as_bucket_view"),
+        )
+
+    def _shardings(self) -> tuple[Sharding, ...]:
+        if strategy_config.shards_the_model(self._strategy):
+            size = self._strategy_arguments.get("tensor_parallel_size", "auto")
+            if (devices.devices_per_node(self._trainer_config) if size == "auto" else size) > 1:
+                raise UsageError(
+                    f"plan does not model tensor parallelism, and tensor_parallel_size is {size!r}. For FSDP2 alone, "
+                    f"set it to 1 and data_parallel_size to {devices.world_size(self._trainer_config)}."
+                )
+            return ("fsdp",)
+        chosen = self._strategy_arguments.get("sharding", "zero")
+        if devices.world_size(self._trainer_config) == 1:
+            return ("zero",)
+        if chosen != "zero":
+            return (chosen,)
+        return ("none", "zero", "fsdp") if _uses_a_mesh(self._model) else ("none", "zero")
+
+    def _find_batch_size_key(self, given: str | None) -> str | None:
+        """None, with a note, where the micro-batch size has to stay as it is."""
+        settable = {key.replace(".init_args.", "."): key for key in self.config.keys()}  # noqa: SIM118
+        counts = {name: key for name, key in settable.items() if type(self.config[key]) is int}
+        if given is not None:
+            name = given.removeprefix("--").replace(".init_args.", ".")
+            if name not in counts:
+                raise UsageError(f"--batch-size-key: {given!r} is no whole-number option. {suggestion(name, counts)}")
+            names = [name]
+        else:
+            names = [f"{section}.{name}" for section in ("data", "model") for name in _BATCH_SIZE_NAMES]
+        key = next((counts[n] for n in names if n in counts and self.config[counts[n]] == self._batches.size), None)
+        if (reason := self._why_the_batch_is_fixed(key)) is not None:
+            self.notes.append(f"The micro-batch size is not searched: {reason}.")
+            return None
+        counted = [name for name in _COUNTED_IN_BATCHES if type(self._trainer_config.get(name)) is int]
+        if counted:
+            self.notes.append(f"{' and '.join(counted)} count micro-batches, and are not scaled with their size.")
+        return key
+
+    def _why_the_batch_is_fixed(self, key: str | None) -> str | None:
+        if not self._model.automatic_optimization:
+            return "Lightning does not accumulate gradients under manual optimization"
+        if "GradientAccumulationScheduler" in str(self._trainer_config.get("callbacks")):
+            return "GradientAccumulationScheduler sets the accumulation"
+        if self._batches.size is None:
+            return "the training data is not one DataLoader with a batch_size"
+        if key is None:
+            return f"no option was found that sets the loader's {self._batches.size}. Name it with --batch-size-key"
+        return None
+
+
+def _precision(trainer: Namespace) -> str:
+    plugins = trainer.get("plugins")
+    for plugin in plugins if isinstance(plugins, list) else [plugins]:
+        if isinstance(plugin, Namespace) and "Precision" in plugin["class_path"]:
+            if (precision := plugin.get("init_args.precision")) is None:
+                raise UsageError(f"Cannot plan for {plugin['class_path']}. Use --trainer.precision in its place.")
+            return precision
+    name = str(trainer.get("precision"))
+    return _PRECISION_ALIASES.get(name, name)
+
+
+def _train_dataloader(cli: LightningCLI) -> Any:
+    """Calls the hooks that `fit` would, so that `configure_optimizers` can ask the trainer for its step count."""
+    model, data, trainer = cli.model, cli.datamodule, cli.trainer
+    trainer.strategy.connect(model)
+    trainer.state.fn = TrainerFn.FITTING
+    trainer._data_connector.attach_data(model, datamodule=data)
+    owners = [owner for owner in (data, model) if owner is not None]
+    with empty_parameters():
+        for owner in owners:
+            owner.prepare_data()
+        for owner in owners:
+            owner.setup(stage="fit")
+    owner = next((owner for owner in owners if is_overridden("train_dataloader", owner)), None)
+    if owner is None:
+        raise UsageError("There is no training data to plan for. Pass --data, or give the model a train_dataloader.")
+    return owner.train_dataloader()
+
+
+def _uses_a_mesh(model: Any) -> bool:
+    """Whether the model shards itself when `SwapModelParallelStrategy` gives it a device mesh."""
+    code = inspect.unwrap(type(model).configure_model).__code__
+    return "device_mesh" in code.co_names

@@ -1,0 +1,106 @@
+"""`SwapCLI`."""
+
+import sys
+from typing import Any
+
+from lightning.pytorch.cli import ArgsType, LightningArgumentParser, LightningCLI
+from typing_extensions import override
+
+from lightning_swap.cli import checkpoints, keys, layers, strategy_config
+from lightning_swap.cli.command_line import CommandLine
+from lightning_swap.cli.errors import mistakes_as_messages
+from lightning_swap.cli.plan.options import PlanOptions, plan_help_parser
+from lightning_swap.cli.yaml_files import Document
+
+
+class SwapCLI(LightningCLI):
+    """A `LightningCLI` with named presets, the `plan` subcommand, and the swap as its default strategy.
+
+    It takes what `LightningCLI` takes. A user's mistake ends the program with a message, not a traceback.
+    """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self._plan_options: PlanOptions | None = None
+        if len(args) < 3:
+            kwargs.setdefault("save_config_callback", checkpoints.SaveEachConfig)
+        with mistakes_as_messages():
+            super().__init__(*args, **kwargs)
+
+    @override
+    def init_parser(self, **kwargs: Any) -> LightningArgumentParser:
+        parser = super().init_parser(**{"allow_abbrev": False, **kwargs, "exit_on_error": False})
+        layers.add_layer_options(parser)
+        return parser
+
+    @override
+    def setup_parser(
+        self, add_subcommands: bool, main_kwargs: dict[str, Any], subparser_kwargs: dict[str, Any]
+    ) -> None:
+        super().setup_parser(add_subcommands, main_kwargs, subparser_kwargs)
+        self._commands = list(self.subcommands()) if add_subcommands else []
+        if "fit" in self._commands:
+            self._list_command("plan", "Finds the settings with which `fit` fits in a given memory.")
+
+    @override
+    def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        super().add_core_arguments_to_parser(parser)
+        if "strategy" not in self.trainer_defaults and strategy_config.KEY in keys.option_names(parser):
+            parser.set_defaults({strategy_config.KEY: "swap"})
+
+    @override
+    def parse_arguments(self, parser: LightningArgumentParser, args: ArgsType) -> None:
+        if args is not None and not isinstance(args, list | tuple):
+            super().parse_arguments(parser, args)
+            return
+        line = CommandLine.read(sys.argv[1:] if args is None else args, self._commands)
+        subcommand, flags = line.subcommand, line.flags
+        if self._commands and subcommand is None:
+            parser.parse_args(flags)  # prints the help and exits
+        if subcommand == "plan":
+            if {"-h", "--help"} & set(flags):
+                plan_help_parser(f"{parser.prog} plan").parse_args(["--help"])
+            subcommand, (self._plan_options, flags) = "fit", PlanOptions.take_from(flags)
+        self._parse_layers(subcommand, line.layers(subcommand, self._commands), flags)
+
+    @override
+    def instantiate_classes(self) -> None:
+        with mistakes_as_messages(is_building=True):
+            if self._plan_options is None:
+                super().instantiate_classes()
+            else:
+                from lightning_swap.cli.plan.subject import build_empty
+
+                build_empty(self, super().instantiate_classes)
+
+    @override
+    def _parse_ckpt_path(self) -> None:
+        """Lightning reads the whole checkpoint into memory here, and lets it win over flags. See `_parse_layers`."""
+
+    @override
+    def _run_subcommand(self, subcommand: str) -> None:
+        if self._plan_options is None:
+            super()._run_subcommand(subcommand)
+        else:
+            from lightning_swap.cli.plan.command import plan
+
+            plan(self, self._plan_options)
+
+    def _list_command(self, name: str, summary: str) -> None:
+        """Shows a command in the help. It is taken off the line before the parser sees it."""
+        self._commands.append(name)
+        assert self.parser._subcommands_action is not None
+        self.parser._subcommands_action.add_subcommand(name, self.parser_class(), help=summary)
+
+    def _parse_layers(self, subcommand: str | None, documents: list[Any], flags: list[str]) -> None:
+        def parse(*lowest: Document) -> Any:
+            stack = layers.Layers(self._parser(subcommand))
+            for layer in (*lowest, *documents):
+                stack.add(layer)
+            stack.add_flags(flags)
+            self.config = stack.parse(self.parser, subcommand)
+            return self.config[subcommand] if subcommand else self.config
+
+        config = parse()
+        layers.refuse_presets_outside_the_line(config)
+        if (saved := checkpoints.hyperparameters(config)) is not None:
+            parse(saved)

@@ -1,0 +1,166 @@
+"""`--config` files and flags under `SwapCLI`."""
+
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+from lightning.pytorch.callbacks import EarlyStopping, GradientAccumulationScheduler, ModelCheckpoint
+from lightning.pytorch.cli import LightningCLI
+from lightning.pytorch.strategies import DDPStrategy
+
+from lightning_swap import SwapStrategy
+from lightning_swap.cli.errors import DEBUG_VARIABLE
+from lightning_swap.cli.swap_cli import SwapCLI
+from tests.cli.support import DATA, MODEL, QUIET, BuildOnly, Rows, Stack, build, write
+
+
+def test_the_swap_is_the_default_and_takes_options_without_being_named():
+    assert type(build("fit", MODEL).trainer.strategy) is SwapStrategy
+    for line in (
+        ["--trainer.strategy.swap_times=3"],
+        ["--trainer.strategy=swap", "--trainer.strategy.init_args.swap_times=3"],
+        ["--config={trainer: {strategy: {init_args: {swap_times: 3}}}}"],
+    ):
+        assert build("fit", MODEL, *line).trainer.strategy.swap_options.swap_times == 3
+
+
+def test_a_strategy_or_accelerator_may_be_a_bare_class_name():
+    trainer = build("fit", MODEL, "--trainer.strategy=DDPStrategy", "--trainer.accelerator=CPUAccelerator").trainer
+    assert type(trainer.strategy) is DDPStrategy
+
+
+def test_a_script_keeps_its_defaults_links_and_other_ways_to_call():
+    class Linked(BuildOnly):
+        def add_arguments_to_parser(self, parser):
+            parser.link_arguments("model.width", "data.width")
+
+    write("p.yaml", "wide: {model: {width: 16}}")
+    cli = Linked(
+        Stack, Rows, trainer_defaults={"strategy": "ddp"}, run=False, args=["--presets=p.yaml", "--preset=wide"]
+    )
+    assert type(cli.trainer.strategy) is DDPStrategy
+    assert cli.datamodule.samples.shape[-1] == 16
+    assert BuildOnly(Stack, args={"fit": {"model": {"width": 2}}}).model.hparams.width == 2
+
+
+def test_values_keep_their_types_and_lists_can_be_extended():
+    write("a.yaml", "model: {init_args: {note: '1e-4'}}\ntrainer: {callbacks: [{class_path: ModelCheckpoint}]}")
+    write(
+        "b.yaml",
+        """
+        trainer.callbacks+:
+          - class_path: GradientAccumulationScheduler
+            init_args: {scheduling: {0: 2}}
+        """,
+    )
+    flags = ["--trainer.callbacks+=EarlyStopping", "--trainer.callbacks.monitor=val_loss"]
+    cli = build("fit", "--config={model: tests.cli.support.Stack}", "-c", "a.yaml", "-c", "b.yaml", *flags)
+    callbacks = {type(each): each for each in cli.trainer.callbacks}
+    assert cli.config.fit.model.init_args.note == "1e-4"
+    assert callbacks[GradientAccumulationScheduler].scheduling == {0: 2}
+    assert {ModelCheckpoint, EarlyStopping} < callbacks.keys()
+
+
+def test_empty_sections_change_nothing():
+    write("a.yaml", "model: {class_path: tests.cli.support.Stack, init_args: {width: 4}}\ntrainer: {max_steps: 3}")
+    write("b.yaml", "model:\n  init_args:\ntrainer:\ndata:\noptimizer:\n")
+    write("c.yaml", "model:\ntrainer:\n  strategy:\n")
+    assert build("fit", "-c", "a.yaml", "-c", "b.yaml", "-c", "c.yaml").config.fit.model.init_args.width == 4
+
+
+def test_a_section_may_be_a_file_and_paths_are_relative_to_the_file_that_gives_them():
+    write("configs/words.txt", "")
+    write("configs/run.yaml", "model: model.yaml")
+    Path("configs/model.yaml").write_text("class_path: tests.cli.support.Stack\ninit_args: {file: words.txt}", "utf-16")
+    for line in (["--config", "configs/run.yaml"], ["--model", "configs/model.yaml"]):
+        assert Path(build("fit", *line).model.file.absolute) == Path("configs/words.txt").absolute()
+
+
+def test_a_file_may_have_a_section_for_each_subcommand():
+    write("a.yaml", "model: tests.cli.support.Stack\nfit: {seed_everything: 5}\ntest: {seed_everything: 6}")
+    assert build("--config=a.yaml", "test").config.test.seed_everything == 6
+    write("b.yaml", "fit: {model: tests.cli.support.Stack}")
+    assert build("--config=b.yaml").subcommand == "fit"
+
+
+STRATEGY = "trainer:\n  strategy:\n    class_path: lightning_swap.SwapStrategy\n"
+CALLBACKS = "trainer:\n  callbacks:\n    - class_path: Timer\n    - class_path: ModelCheckpoint\n      init_args:\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "place", "hint"),
+    [
+        ("trainr: {}", "line 1: unknown key 'trainr'", "Did you mean 'trainer'?"),
+        ("# one\nmax_steps: 3", "line 2: unknown key 'max_steps'", "Did you mean 'trainer.max_steps'?"),
+        ("preset: speed", "line 1: unknown key 'preset'", "Valid names: ckpt_path, config, data"),
+        ("trainer: [1]", "line 1: 'trainer' must hold", "`key: value` lines"),
+        ("trainer:\n  max_steps: many", "line 2: trainer.max_steps", "Expected int"),
+        (STRATEGY + "    init_args:\n      swap_time: 3", "line 5: unknown key 'swap_time'", "mean 'swap_times'?"),
+        (STRATEGY + "    init_args:\n      swap_to: dsk", "line 5: trainer.strategy.swap_to", "one of 'auto', 'host'"),
+        (STRATEGY + "    init_arg: {}", "line 4: unknown key 'trainer.strategy.init_arg'", "mean 'init_args'?"),
+        (STRATEGY + "    overlap: true", "line 4: unknown key 'trainer.strategy.overlap'", "under `init_args`"),
+        (CALLBACKS + "        save_lst: true", "line 6: unknown key 'save_lst'", "mean 'save_last'?"),
+        ("model:\n  class_path: nowhere.Model", "line 1: model", "No module named 'nowhere'"),
+    ],
+)
+def test_a_wrong_key_or_value_is_refused_with_its_file_and_line(refusal, text, place, hint):
+    message = refusal("fit", MODEL, "--config", write("run.yaml", text))
+    assert message.startswith(f"error: run.yaml, {place}") and hint in message and message.count("\n") == 1
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("", "Name a command: fit, test, plan."),
+        ("fti", "Unknown command 'fti'. Did you mean 'fit'?"),
+        ("fit", "Name a model"),
+        ("fit --config", "expected one argument"),
+        ("fit --config missing.yaml", "Cannot read missing.yaml: No such file"),
+        (f"fit {MODEL} --trainer.max_epoch=1", "Did you mean 'max_epochs'?"),
+        (f"fit {MODEL} --model.widht=1", "Did you mean 'width'?"),
+        (f"fit {MODEL} stray", "Unexpected argument 'stray'"),
+        (f"fit {MODEL} --model.layers=0", "error: layers must be at least 1.\n"),
+        (f"fit {MODEL} --trainer.strategy.swap_times=-1", "error: swap_times=-1 is not valid."),
+        (f"fit {MODEL} --trainer.accelerator=npu", "needs torch_npu"),
+        (f"fit {MODEL} --ckpt_path=missing.ckpt", "There is no checkpoint at 'missing.ckpt'"),
+    ],
+)
+def test_a_mistake_on_the_line_shows_no_traceback(refusal, line, expected):
+    assert expected in refusal(*line.split())
+
+
+def fit(*flags):
+    return SwapCLI(args=["fit", MODEL, DATA, *QUIET, "--trainer.max_steps=2", "--trainer.logger=false", *flags])
+
+
+def test_a_refusal_during_the_run_shows_no_traceback_unless_asked(refusal, monkeypatch):
+    assert "`val_check_interval` (99) must be" in refusal("--trainer.val_check_interval=99", status=1, through=fit)
+    assert "broken.ckpt" in refusal("--ckpt_path", write("broken.ckpt", "text"), status=1, through=fit)
+    monkeypatch.setenv(DEBUG_VARIABLE, "1")
+    with pytest.raises(ValueError, match="val_check_interval"):
+        fit("--trainer.val_check_interval=99")
+
+
+def test_a_fault_in_the_models_code_keeps_its_traceback():
+    with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
+        fit("--model.width=3")
+
+
+def test_a_checkpoint_gives_hyperparameters_below_flags_and_is_not_read_into_memory(monkeypatch):
+    assert hasattr(LightningCLI, "_parse_ckpt_path")  # which SwapCLI replaces
+    path = fit("--model.layers=3", "--model.note=first").trainer.checkpoint_callback.best_model_path
+    loaded = []
+    monkeypatch.setattr(torch, "load", lambda *a, load=torch.load, **k: loaded.append(load(*a, **k)) or loaded[-1])
+    model = build("test", MODEL, "--model.note=second", "--ckpt_path", path).model
+    assert (model.hparams.layers, model.hparams.note) == (3, "second")
+    assert [tensor.is_meta for each in loaded for tensor in each["state_dict"].values()] == [True] * 6
+
+
+def test_a_resumed_run_keeps_the_first_runs_config():
+    path = fit().trainer.checkpoint_callback.best_model_path
+    assert fit("--ckpt_path", path, "--trainer.max_steps=4").trainer.global_step == 4
+    steps = [
+        yaml.safe_load(Path(name).read_text())["trainer"]["max_steps"] for name in ("config.yaml", "config-2.yaml")
+    ]
+    assert steps == [2, 4]

@@ -1,0 +1,148 @@
+import itertools
+from pathlib import Path
+
+import pytest
+import torch
+
+from lightning_swap import SwapStrategy
+from lightning_swap.cli.presets import BUILT_IN
+from lightning_swap.cli.swap_cli import SwapCLI
+from lightning_swap.optim.options import SwapOptions
+from tests.cli.support import DATA, MODEL, QUIET, Stack, build, write
+from tests.support.processes import run_on_ranks
+
+TEAM = """
+    .base: &base
+      model:
+        class_path: tests.cli.support.Stack
+        init_args: {width: 4, lr: 1e-4}
+      trainer: &trainer
+        max_epochs: 1
+        min_epochs: 1
+        max_steps: 1
+        min_steps: 1
+    small: *base
+    longer:
+      trainer:
+        <<: *trainer
+        min_epochs: 2
+        max_steps: 2
+        min_steps: 2
+    empty:
+"""
+TEAM_PRESETS = ["--presets", "team.yaml"]
+
+
+@pytest.fixture(autouse=True)
+def team():
+    write("team.yaml", TEAM)
+
+
+def test_precedence_is_the_same_wherever_each_stands():
+    write("run.yaml", "trainer: {max_steps: 3, min_steps: 3}")
+    parts = [["--preset", "small", "--preset=longer"], ["-c", "run.yaml"], ["--trainer.min_steps", "4"]]
+    lines = [["fit", *itertools.chain(*order), *TEAM_PRESETS] for order in itertools.permutations(parts)]
+    for line in [*lines, [*TEAM_PRESETS, *itertools.chain(*parts), "fit"]]:
+        cli = build(*line)
+        trainer = cli.trainer
+        assert (trainer.max_epochs, trainer.min_epochs, trainer.max_steps, trainer.min_steps) == (1, 2, 3, 4)
+        assert (cli.model.hparams.width, cli.model.hparams.lr, cli.model.hparams.layers) == (4, 1e-4, 2)
+
+
+def test_presets_apply_in_order():
+    assert build("fit", *TEAM_PRESETS, "--preset=longer", "--preset=small", "--preset=empty").trainer.max_steps == 1
+
+
+def test_a_later_file_and_then_any_file_wins_a_name():
+    write("mine.yaml", "longer: {trainer: {max_steps: 7}}\nspeed: {trainer: {min_steps: 6}}")
+    cli = build("fit", MODEL, *TEAM_PRESETS, "--presets=mine.yaml", "--preset=longer", "--preset=speed")
+    assert (cli.trainer.max_steps, cli.trainer.min_steps) == (7, 6)
+    assert cli.trainer.strategy.swap_options == SwapOptions()
+
+
+def test_an_unknown_preset_lists_the_known_ones(refusal):
+    assert refusal("fit", *TEAM_PRESETS, "--preset=smal") == (
+        "error: Unknown preset 'smal'. Did you mean 'small'? "
+        "Known presets: small, longer, empty, speed, balanced, memory.\n"
+    )
+    assert "--presets FILE" in refusal("fit", "--preset=small")
+    assert "needs a --preset NAME" in refusal("fit", *TEAM_PRESETS)
+
+
+def test_an_unknown_key_is_refused_where_its_anchor_has_it(refusal):
+    write("team.yaml", TEAM.replace("max_epochs", "max_epocs"))
+    assert refusal("fit", *TEAM_PRESETS, "--preset=longer") == (
+        "error: team.yaml, line 6: unknown key 'trainer.max_epocs'. Did you mean 'max_epochs'?\n"
+    )
+
+
+def test_names_from_a_file_print_as_plain_text(refusal):
+    write("team.yaml", '"\\e[2J[red]%s{x}\\nerror: y": {}\nb: {"\\e[31m": 1}\nc: {model: "\\e[31m.x"}')
+    for name in "abc":
+        message = refusal("fit", *TEAM_PRESETS, "--preset", name)
+        assert "\\x1b" in message and "\x1b" not in message and message.count("\n") == 1
+
+
+SPEED = {"overlap": True, "resident_fraction": 0.5, "swap_times": 4}
+FSDP = "--trainer.strategy=lightning_swap.SwapModelParallelStrategy"
+
+
+@pytest.mark.parametrize(
+    ("line", "options"),
+    [
+        ("--preset=speed", SPEED),
+        ("--preset=balanced --trainer.devices=2", {"overlap": True}),
+        ("--preset=memory", {"swap_gradients": True, "swap_times": 64}),
+        ("--preset=memory --trainer.num_nodes=2", {"swap_times": 64}),
+        (
+            "--trainer.devices=2 --trainer.precision=bf16-true --preset=memory",
+            {"master_weights": "remainder", "swap_times": 64},
+        ),
+        ("--preset=speed --trainer.strategy.sharding=oss", {**SPEED, "overlap": False}),
+        ("--preset=speed --trainer.strategy.swap_to=none", {"swap_to": "none"}),
+        ("--trainer.strategy.swap_times=8 --preset=speed", {**SPEED, "swap_times": 8}),
+        ("--preset=speed --preset=memory", {"swap_gradients": True, "swap_times": 64}),
+        (f"--preset=speed {FSDP}", {**SPEED, "overlap": False}),
+        (f"--preset=memory --trainer.devices=2 {FSDP}", {"swap_gradients": True, "swap_times": 64}),
+        # What the user asks for is never dropped, even where the run will refuse it.
+        (
+            "--preset=memory --trainer.devices=2 --trainer.strategy.swap_gradients=true",
+            {"swap_gradients": True, "swap_times": 64},
+        ),
+    ],
+)
+def test_a_built_in_preset_sets_what_the_run_allows(line, options):
+    assert build("fit", MODEL, *line.split()).trainer.strategy.swap_options == SwapOptions(**options)
+
+
+def test_a_built_in_preset_wins_over_an_earlier_one_only_in_what_it_trades():
+    strategy = "{class_path: SwapStrategy, init_args: {swap_times: 2, overlap: true, swap_dir: here}}"
+    write("team.yaml", f"a: {{trainer: {{strategy: {strategy}}}}}\nb: {{trainer: {{strategy: ddp}}}}")
+    cli = build("fit", MODEL, *TEAM_PRESETS, "--preset=a", "--preset=memory")
+    assert cli.trainer.strategy.swap_options == SwapOptions(swap_dir="here", swap_gradients=True, swap_times=64)
+    assert type(build("fit", MODEL, *TEAM_PRESETS, "--preset=b", "--preset=memory").trainer.strategy) is SwapStrategy
+
+
+def train(*flags):
+    line = ["fit", MODEL, DATA, *QUIET, "--seed_everything=1", "--trainer.max_steps=3", "--trainer.logger=false"]
+    cli = SwapCLI(args=[*line, "--trainer.gradient_clip_val=0.01", "--trainer.enable_checkpointing=false", *flags])
+    return cli.model.state_dict(), getattr(cli.trainer.strategy, "swap_options", None)
+
+
+def train_with_each_preset(devices, plain):
+    expected, _ = train(f"--trainer.devices={devices}", f"--trainer.strategy={plain}")
+    torch.manual_seed(1)
+    assert not torch.equal(expected["layers.0.0.weight"], Stack().layers[0][0].weight)
+    for name, preset in BUILT_IN.items():
+        weights, options = train(f"--trainer.devices={devices}", f"--preset={name}")
+        assert options.swap_times == preset.options.get("swap_times", 16)
+        assert all(torch.equal(weights[key], expected[key]) for key in expected), name
+
+
+def test_built_in_presets_give_plain_lightnings_bits_on_one_device():
+    train_with_each_preset(1, "auto")
+    assert "swap_gradients: true" in Path("config-4.yaml").read_text()
+
+
+def test_built_in_presets_give_the_bits_of_ddp_on_two_ranks():
+    run_on_ranks(2, train_with_each_preset, 2, "ddp")

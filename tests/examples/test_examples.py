@@ -1,0 +1,114 @@
+import runpy
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from examples import workers
+from examples.language_models import DenseLM, MoELM
+from examples.text_data import TextData
+from lightning_swap import count_parameters
+from lightning_swap.cli.main import main
+from lightning_swap.cli.yaml_files import read_file
+from tests.cli.support import EXAMPLE_PRESETS, QUIET
+from tests.support import processes, simulated_npu
+
+TINY = ["--model.width=16", "--model.layers=2", "--model.context=16", "--data.sequence_length=16"]
+SHORT = [*QUIET, "--data.num_workers=0", "--trainer.max_steps=3", "--trainer.num_sanity_val_steps=1"]
+
+
+def fit(preset, *flags):
+    assert main(["fit", "--presets", EXAMPLE_PRESETS, "--preset", preset, *TINY, *SHORT, *flags]) == 0
+
+
+def checkpoint_path():
+    (path,) = Path("lightning_logs").glob("*/checkpoints/*.ckpt")
+    return path
+
+
+def assert_trained(cls):
+    trained = cls.load_from_checkpoint(checkpoint_path())
+    torch.manual_seed(1)
+    for (name, before), after in zip(cls(**trained.hparams).named_parameters(), trained.parameters(), strict=True):
+        assert 0 < (after - before).abs().max() < 0.05, name
+
+
+def test_every_preset_is_tested():
+    here, with_pretrained_models = {"one-device", "two-ranks", "oss", "muon", "npu"}, {"gpt2", "t5", "vit"}
+    assert read_file(EXAMPLE_PRESETS).values.keys() == {".shared"} | here | with_pretrained_models
+
+
+def test_one_device_then_every_other_subcommand():
+    fit("one-device", "--model.recompute=true", "--data.num_workers=1", "--trainer.max_steps=2")
+    assert_trained(DenseLM)
+    limits = [f"--trainer.limit_{stage}_batches=1" for stage in ("val", "test", "predict")]
+    for subcommand in ("validate", "test", "predict"):
+        line = ["--presets", EXAMPLE_PRESETS, "--preset=one-device", *TINY, *SHORT, *limits]
+        assert main([subcommand, *line, f"--ckpt_path={checkpoint_path()}"]) == 0
+
+
+@pytest.mark.parametrize("preset", ["two-ranks", "oss"])
+def test_two_ranks(preset):
+    processes.run_on_ranks(2, fit, preset)
+    assert_trained(DenseLM)
+
+
+def test_a_mixture_of_experts_with_muon_on_two_ranks():
+    processes.run_on_ranks(2, fit, "muon", "--model.num_experts=4")
+    assert_trained(MoELM)
+    state = torch.load(checkpoint_path())["optimizer_states"][0]["state"].values()
+    assert sum(each["momentum_buffer"].dim() == 3 for each in state if "momentum_buffer" in each) == 4
+
+
+def fit_on_npus(device):
+    fit("npu", "--trainer.max_steps=2", "--model.layers=1")
+    return device.peak, device.collectives
+
+
+def test_npu():
+    for peak, collectives in simulated_npu.run_on_ranks(2, fit_on_npus):
+        assert peak > 0 and "allreduce_" in collectives
+    assert_trained(DenseLM)
+
+
+def test_the_script(monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["train.py", "fit", *TINY, *SHORT, "--seed_everything=1", "--preset=memory"])
+    runpy.run_module("examples.train", run_name="__main__")
+    assert_trained(DenseLM)
+
+
+def test_the_experts_are_counted():
+    counts = count_parameters(MoELM(width=16, layers=2, num_experts=8, top_k=2))
+    assert counts.total - counts.active == 2 * (8 - 2) * (2 * 16 * 32)
+
+
+def test_the_text_is_cut_into_windows_without_its_byte_order_mark():
+    Path("text.txt").write_text("abcdefghij", encoding="utf-8-sig")
+    data = TextData("text.txt", sequence_length=3, num_workers=0)
+    data.setup("fit")
+    assert [bytes(row.tolist()) for row in (*data.training, *data.held_out)] == [b"abc", b"def", b"ghi"]
+    with pytest.raises(ValueError, match="too few for two windows"):
+        TextData("text.txt").setup("fit")
+
+
+@pytest.mark.parametrize(
+    ("cores", "quota", "ranks", "expected"),
+    [
+        (16, "max 100000", 1, 16),
+        (16, "max 100000", 4, 4),
+        (192, None, 2, 32),
+        (64, "650000 100000", 1, 7),
+        (2, None, 4, 0),
+    ],
+)
+def test_workers_are_this_ranks_share_of_the_usable_cores(monkeypatch, cores, quota, ranks, expected):
+    monkeypatch.setattr("os.sched_getaffinity", lambda process: set(range(cores)), raising=False)
+    monkeypatch.setattr(workers, "CPU_QUOTA", Path("cpu.max"))
+    if quota is not None:
+        Path("cpu.max").write_text(quota)
+    data = TextData()
+    data.trainer = SimpleNamespace(num_devices=ranks)
+    data.setup("fit")
+    assert data.train_dataloader().num_workers == expected
