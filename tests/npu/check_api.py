@@ -40,7 +40,10 @@ class Use(NamedTuple):
 
 
 def uses_in_source(source):
-    """Each use of `torch_npu`, `torch.npu`, or a variable that holds what `torch.get_device_module` returned."""
+    """Each use of `torch_npu`, `torch.npu`, or a variable that holds what `torch.get_device_module` returned.
+
+    Names that the same file tests with `hasattr` may be missing, and are left out.
+    """
     nodes = list(ast.walk(ast.parse(source)))
     roots = {"torch_npu": "torch_npu", "torch.npu": "torch_npu.npu"}
     for node in nodes:
@@ -49,11 +52,12 @@ def uses_in_source(source):
         if isinstance(node, ast.Assign | ast.AnnAssign) and _is_device_module(node.value):
             roots[ast.unparse(node.targets[0] if isinstance(node, ast.Assign) else node.target)] = "torch_npu.npu"
     calls = {node.func: node for node in nodes if isinstance(node, ast.Call)}
+    optional = {ast.unparse(call.args[1]).strip("'") for func, call in calls.items() if ast.unparse(func) == "hasattr"}
     for node in nodes:
         path, root = [], node
         while isinstance(root, ast.Attribute) and ast.unparse(root) not in roots:
             path, root = [root.attr, *path], root.value
-        if path and ast.unparse(root) in roots:
+        if path and path[0] not in optional and ast.unparse(root) in roots:
             name, call = ".".join([roots[ast.unparse(root)], *path]), calls.get(node)
             keywords = tuple(each.arg for each in call.keywords if each.arg) if call else ()
             yield Use(name, len(call.args) if call else None, keywords)

@@ -17,6 +17,7 @@ torch_npu.npu.memory_stats(device=0)
 torch_npu.get_npu_format(weight)
 self.module = torch.get_device_module(device)
 self.module.Stream(device)
+hasattr(self.module, "newer") and self.module.newer()
 
 torch.npu.hidden()
 torch_npu.get_npu_format()

@@ -100,10 +100,10 @@ def _follow_pools():
         submitted = this_thread().snapshot()
 
         def task():
-            worker = this_thread()
-            if pool._max_workers > 1:  # which worker gets a task is luck, so it brings nothing from its last one
-                worker.clock = {worker: worker.clock[worker]}
-            worker.learn(submitted)
+            if pool._max_workers > 1:  # which worker gets a task is luck, so each task counts as a new thread
+                worker, _local.thread = this_thread(), HostThread(threading.current_thread().name)
+                _local.thread.device_index = worker.device_index
+            this_thread().learn(submitted)
             return function(*args, **kwargs)
 
         return submit(pool, task)
