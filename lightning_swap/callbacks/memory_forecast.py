@@ -1,6 +1,7 @@
 """The callback that predicts the peak memory before the first step, and checks itself afterwards."""
 
 import functools
+import gc
 import warnings
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -113,6 +114,8 @@ class MemoryForecast(Callback):
             print_report(trainer, f"{estimate}\n{verdict} {room}.")
             if not fits:
                 complaint = _complaint(estimate, room, advise(trace, setup, budget, batch, retrace))
+        del trace
+        gc.collect()  # what the trace kept must not count as training's
         self._meter = PeakMeter(device, held)
         self._batches_left = MEASURED_STEPS * trainer.accumulate_grad_batches
         return complaint

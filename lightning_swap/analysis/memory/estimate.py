@@ -144,7 +144,7 @@ class StepTrace:
             except UntraceableUpdate as error:
                 cause = explain(error.__cause__ or error)
                 untraced = untraced or f"the step of {planner.sketch.cls.__name__} could not be traced: {cause}"
-                plans.append(UpdatePlan(weights=list(planner.sketch.parameters)))
+                plans.append(UpdatePlan(weights=planner.sketch.zeroed))
         return plans, untraced
 
     def _summary(

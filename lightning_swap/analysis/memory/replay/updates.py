@@ -54,7 +54,9 @@ class UpdatePlanner:
             parts = [Part(i, placement.shape(i), placement.weights[i].dtype) for i in weights if i in with_gradient]
             cost = self.sketch.cost(parts, lambda dtype: NoMaster())
             first, later = cost.first_peak - cost.kept, cost.later_peak
-            return UpdatePlan(weights=weights, state=cost.kept, first_temporaries=first, later_temporaries=later)
+            return UpdatePlan(
+                weights=self.sketch.zeroed, state=cost.kept, first_temporaries=first, later_temporaries=later
+            )
         owned = _oss_share(weights, placement, setup) if setup.sharding == "oss" else weights
         trained = [index for index in owned if placement.weights[index].is_trainable]
         swapped = _SwappedUpdate(

@@ -25,14 +25,15 @@ LONGEST_SEARCH = 10_000
 _SHARED_LIBRARIES = {"torch", "lightning", "pytorch_lightning", "lightning_swap", *sys.stdlib_module_names}
 _SHARDING_HOOKS = ("torch.distributed.fsdp", "torch.distributed.tensor")
 
-Faker = Callable[[Tensor, bool], Tensor]
-"""Makes a tensor's fake twin. The flag says whether it is a parameter or a buffer."""
+Faker = Callable[[Tensor], Tensor]
 
 
 @contextlib.contextmanager
 def borrowed(model: nn.Module, fake: Faker) -> Iterator["Loan"]:
     loan = Loan(fake)
     try:
+        for weight in (*model.parameters(), *model.buffers()):  # TorchScript keeps its own out of `__dict__`
+            loan.copy(weight)
         loan.copy(model)
         yield loan
     finally:
@@ -45,7 +46,7 @@ class Loan:
         self._copies: dict[int, tuple[Any, Any]] = {}
         self._originals: list[tuple[nn.Module, dict[str, Any]]] = []
 
-    def copy(self, value: Any, depth: int = 0, is_weight: bool = False) -> Any:
+    def copy(self, value: Any, depth: int = 0) -> Any:
         """What the fake run sees in place of `value`."""
         if value is None or isinstance(value, str | int | float | type | enum.Enum):
             return value
@@ -54,9 +55,9 @@ class Loan:
         if isinstance(value, nn.Module):
             return self._borrow(value)
         if isinstance(value, Tensor):
-            return self._note(value, self._fake(value, is_weight))
+            return self._note(value, self._fake(value))
         if isinstance(value, dict | list | set | deque | tuple):
-            return self._copy_container(value, depth, is_weight)
+            return self._copy_container(value, depth)
         if isinstance(value, types.MethodType) and _is_helper(value.__self__):
             return types.MethodType(value.__func__, self.copy(value.__self__, depth))
         if isinstance(value, random.Random) or _is_small_numpy_object(value):
@@ -77,9 +78,8 @@ class Loan:
     def _borrow(self, module: nn.Module) -> nn.Module:
         self._note(module, module)
         own = vars(module)
-        weights = {name: self.copy(own[name], is_weight=True) for name in internals.WEIGHT_TABLES}
-        attributes = {**{name: self.copy(value) for name, value in own.items()}, **weights}
-        for table in (attributes[name] for name in internals.HOOK_TABLES):
+        attributes = {name: self.copy(value) for name, value in own.items()}
+        for table in (attributes.get(name, {}) for name in internals.HOOK_TABLES):
             # The twins are whole. What gathering them costs is added when the trace is replayed.
             for key in [key for key, hook in table.items() if _module_of(hook).startswith(_SHARDING_HOOKS)]:
                 del table[key]
@@ -87,7 +87,7 @@ class Loan:
         object.__setattr__(module, "__dict__", attributes)
         return module
 
-    def _copy_container(self, value: Any, depth: int, is_weight: bool) -> Any:
+    def _copy_container(self, value: Any, depth: int) -> Any:
         if isinstance(value, tuple):
             items = [self.copy(item, depth) for item in value] if len(value) <= LONGEST_SEARCH else value
             if all(new is old for new, old in zip(items, value, strict=True)):
@@ -95,14 +95,13 @@ class Loan:
             return value._make(items) if hasattr(value, "_make") else type(value)(items)
         try:
             copied = self._note(value, copy.copy(value))
-            if len(value) <= LONGEST_SEARCH and not isinstance(value, set):
-                for key, item in list(value.items() if isinstance(value, dict) else enumerate(value)):
-                    if (new := self.copy(item, depth, is_weight)) is not item:
-                        copied[key] = new
         except Exception:  # a frozen container, which the step cannot change either
-            if is_weight:
-                raise
-            return self._note(value, value)
+            return value
+        if len(value) <= LONGEST_SEARCH and not isinstance(value, set):
+            for key, item in list(value.items() if isinstance(value, dict) else enumerate(value)):
+                if (new := self.copy(item, depth)) is not item:
+                    with contextlib.suppress(TypeError):
+                        copied[key] = new
         return copied
 
     def _copy_helper(self, value: Any, depth: int) -> Any:

@@ -42,6 +42,7 @@ class FakeRun(internals.TorchDispatchMode):
                 _quietly(),
                 _same_random_state(),
                 self._passing_for_real(),
+                internals.without_global_module_hooks(),
                 emulation.kernels_of(self.target),
                 torch.compiler.set_stance("force_eager"),
                 torch.autograd.set_multithreading_enabled(False),  # node numbers are per thread

@@ -1,7 +1,9 @@
 """Every private torch API that the forecast uses. `tests/forecast/test_internals.py` fails when one of them moves."""
 
 import sys
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -22,7 +24,17 @@ __all__ = [
 ]
 
 HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks")
-WEIGHT_TABLES = ("_parameters", "_buffers")
+GLOBAL_HOOK_TABLES = (
+    "_global_forward_pre_hooks",
+    "_global_forward_hooks",
+    "_global_backward_pre_hooks",
+    "_global_backward_hooks",
+)
+
+
+def without_global_module_hooks() -> AbstractContextManager[Any]:
+    """Whatever watches all modules, as the overlap does to learn their order, must not see a fake run."""
+    return mock.patch.multiple(nn.modules.module, **{name: {} for name in GLOBAL_HOOK_TABLES})
 
 
 def next_node_number() -> int:

@@ -21,5 +21,37 @@ STAND_INS: dict[Any, Callable[..., Any]] = {aten._grouped_mm.default: _grouped_m
 
 
 def workspace(target: Target, operator: Any, args: Any, results: list[Tensor]) -> int:
-    """The bytes that the kernel holds beside its inputs and results."""
-    return 0
+    """The bytes that a CPU kernel holds beside its inputs and results, where they grow with the tensors."""
+    if target.kind != "cpu":
+        return 0
+    if torch.Tag.pointwise in operator.tags:
+        return _promoted_copies(args)
+    rule = _CPU_WORKSPACES.get(operator.overloadpacket)
+    return rule(args, results) if rule and results else 0
+
+
+def _promoted_copies(args: Any) -> int:
+    """Operands of mixed dtypes are converted first. An accelerator converts each element as it reads it."""
+    operands = [arg for arg in args if isinstance(arg, Tensor) and arg.dim() and arg.is_floating_point()]
+    widest = max((operand.element_size() for operand in operands), default=0)
+    return sum(operand.numel() * widest for operand in operands if operand.element_size() < widest)
+
+
+def _convolution(args: Any, results: list[Tensor]) -> int:
+    """oneDNN reorders the operands into blocks, and the result back, unless they are channels-last."""
+    images, weight = args[:2]
+    return max(images.nbytes + weight.nbytes, results[0].nbytes) if results[0].is_contiguous() else weight.nbytes
+
+
+def _convolution_backward(args: Any, results: list[Tensor]) -> int:
+    gradient, images, weight = args[:3]
+    return max(gradient.nbytes + images.nbytes, weight.nbytes) if images.is_contiguous() else weight.nbytes
+
+
+_CPU_WORKSPACES: dict[Any, Callable[[Any, list[Tensor]], int]] = {
+    aten.convolution: _convolution,
+    aten.convolution_backward: _convolution_backward,
+    aten.native_batch_norm_backward: lambda args, results: args[0].nbytes,
+    aten._safe_softmax: lambda args, results: args[0].numel(),  # a mask of the rows that are all -inf
+    aten.mean: lambda args, results: 4 * args[0].numel() if args[0].element_size() == 2 else 0,
+}

@@ -57,6 +57,8 @@ class Sketch:
     cls: type[Optimizer]
     parameters: dict[int, Tensor]
     """By the index of their weights."""
+    zeroed: list[int]
+    """The weights whose gradients its `zero_grad` drops."""
     run: FakeRun
 
     def __post_init__(self) -> None:
@@ -74,7 +76,7 @@ class Sketch:
     def over(self, tensors: Mapping[int, Tensor]) -> Optimizer:
         """The same optimizer over other tensors, with no state. Parameters that have none there are left out."""
         replaced = {self.parameters[index]: tensor for index, tensor in tensors.items()}
-        return _rebuilt(self.optimizer, self.cls, replaced.get, self._real)
+        return _rebuilt(self.optimizer, self.optimizer.param_groups, self.cls, replaced.get, self._real)
 
     def initial_state(self, tensors: Mapping[int, Tensor]) -> dict[Tensor, Any]:
         """For an optimizer that makes its state in its constructor."""
@@ -168,30 +170,32 @@ def sketches(
         if not optimizers and source != []:
             raise TypeError(f"optimizer={source!r} is not valid. Pass an Optimizer, or a function that builds one.")
     index_of = {twin: index for index, twin in enumerate(twins)}
+    return [_sketch(optimizer, loan, index_of, run) for optimizer in optimizers]
 
+
+def _sketch(optimizer: Optimizer, loan: borrowing.Loan, index_of: Mapping[Tensor, int], run: FakeRun) -> Sketch:
     def twin_of(tensor: Tensor) -> Tensor | None:
-        return tensor if tensor in index_of else loan.twin_of(tensor)
+        return tensor if isinstance(tensor, internals.FakeTensor) else loan.twin_of(tensor)
 
     def fake(tensor: Tensor) -> Tensor:
-        if isinstance(tensor, internals.FakeTensor) or (twin := twin_of(tensor)) is not None:
-            return tensor if isinstance(tensor, internals.FakeTensor) else twin
+        if (twin := twin_of(tensor)) is not None:
+            return twin
         return run.like(tensor, device=tensor.device if tensor.dim() == 0 and not tensor.is_meta else None)
 
-    found = []
-    for optimizer in optimizers:
-        engine = engine_of(optimizer)
-        cls = engine.cls if engine else type(optimizer)
-        copied = _rebuilt(optimizer, cls, twin_of, fake)
-        if engine is None:  # reading a swapped optimizer's state would fetch it
-            states = ((twin_of(p), optimizer.state.get(p)) for p in members(optimizer))
-            copied.state.update({p: map_leaves(fake, state) for p, state in states if p is not None and state})
-        parameters = {index_of[twin]: twin for twin in members(copied) if twin in index_of}
-        if members(optimizer) and not parameters:
-            raise ValueError("The optimizer holds none of this model's parameters. Build it from model.parameters().")
-        if run.target.kind != "cpu":
-            _default_to_foreach(copied, cls)
-        found.append(Sketch(copied, cls, parameters, run))
-    return found
+    # OSS and ZeroRedundancyOptimizer keep this rank's share in an inner optimizer.
+    inner = optimizer.optim if isinstance(getattr(optimizer, "optim", None), Optimizer) else optimizer  # type: ignore[attr-defined]
+    engine = engine_of(inner)
+    cls = engine.cls if engine else type(inner)
+    copied = _rebuilt(inner, (optimizer if engine else inner).param_groups, cls, twin_of, fake)
+    if engine is None:  # reading a swapped optimizer's state would fetch it
+        states = ((twin_of(p), inner.state.get(p)) for p in members(inner))
+        copied.state.update({p: map_leaves(fake, state) for p, state in states if p is not None and state})
+    if run.target.kind != "cpu":
+        _default_to_foreach(copied, cls)
+    zeroed = [index_of[twin] for p in members(optimizer) if (twin := twin_of(p)) is not None and twin in index_of]
+    if members(optimizer) and not zeroed:
+        raise ValueError("The optimizer holds none of this model's parameters. Build it from model.parameters().")
+    return Sketch(copied, cls, {index_of[twin]: twin for twin in members(copied) if twin in index_of}, zeroed, run)
 
 
 def _optimizers_in(configured: Any) -> Iterator[Optimizer]:
@@ -201,12 +205,13 @@ def _optimizers_in(configured: Any) -> Iterator[Optimizer]:
 
 def _rebuilt(
     optimizer: Optimizer,
+    param_groups: list[dict[str, Any]],
     cls: type[Optimizer],
     parameter_for: Callable[[Tensor], Tensor | None],
     convert: Callable[[Tensor], Tensor],
 ) -> Optimizer:
     groups = []
-    for group in optimizer.param_groups:
+    for group in param_groups:
         kept = {place: new for place, p in enumerate(group["params"]) if (new := parameter_for(p)) is not None}
         copied = map_leaves(convert, {key: value for key, value in group.items() if key != "params"})
         if "param_names" in group:

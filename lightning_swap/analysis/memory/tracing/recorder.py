@@ -63,7 +63,8 @@ class Recorder:
                     self.untraced = explain(error)
                     self._keep_static_part()
 
-    def _twin(self, tensor: Tensor, is_weight: bool) -> Tensor:
+    def _twin(self, tensor: Tensor) -> Tensor:
+        is_weight = id(tensor) in self._names
         if not is_weight:  # `Module.to` leaves a plain attribute as it is
             twin = self.run.like(tensor, device=None if tensor.is_meta else tensor.device)
             if twin.device != self._target.device or self._target.is_emulated or tensor.is_meta:
@@ -212,7 +213,7 @@ def _built(model: Any) -> Iterator[None]:
     if not hasattr(model, "configure_model") or next(model.parameters(), None) is not None:
         yield
         return
-    with borrowed(model, lambda tensor, is_weight: tensor):
+    with borrowed(model, lambda tensor: tensor):
         with torch.random.fork_rng([]), torch.device("meta"):
             model.configure_model()
         yield

@@ -1,0 +1,222 @@
+"""The memory forecast against real peaks, as Markdown tables: `python -m benchmarks.forecast`.
+
+With `--accelerator cuda` or `npu`, the cases run on that real device, against its allocator's own peak.
+"""
+
+import argparse
+import contextlib
+import dataclasses
+import io
+import json
+import logging
+import os
+import resource
+import subprocess
+import sys
+import time
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.distributed._tools.mem_tracker import MemTracker
+
+from lightning_swap import SwapStrategy
+from lightning_swap.analysis.memory import estimate_memory
+from lightning_swap.optim.units import format_bytes
+from tests.forecast.pipeline import Pipeline, stage_peaks
+from tests.forecast.truth import Case, forecast_and_peak
+from tests.support import processes, simulated_npu
+
+TOLERANCE, STAGE_TOLERANCE = 0.02, 0.05
+MOST_SECONDS, MOST_BYTES = 20, 10**9
+
+# With short sequences the weights and the optimizer's step decide the peak, and with long ones the activations.
+CASES = [
+    Case("GPT-2"),
+    Case("GPT-2", swap={}),
+    Case("GPT-2", "bf16-mixed", recompute=True, batch=8),
+    Case("GPT-2", optimizer="AdamW foreach", length=8),
+    Case("Llama"),
+    Case("Llama", "bf16-true", swap={}, batch=8),
+    Case("Llama", "bf16-true", swap={"master_weights": "remainder", "resident_fraction": 0.5}, batch=8),
+    Case("Llama", swap={"swap_gradients": True}, accumulate=2, length=16),
+    Case("Llama", optimizer="Muon", swap={}),
+    Case("BERT", optimizer="AdamW fused"),
+    Case("BERT", "bf16-mixed", swap={"overlap": True}, batch=8),
+    Case("T5", optimizer="Adafactor"),
+    Case("T5", swap={}, accumulate=4),
+    Case("ViT", "64-true"),
+    Case("ViT", "bf16-mixed", swap={}, batch=8),
+    Case("ConvNet", optimizer="SGD", batch=16),
+    Case("ConvNet", swap={}, batch=16),
+    Case("Mixtral"),
+    Case("Mixtral", "bf16-true", swap={}, batch=8),
+    Case("Qwen3-MoE"),
+    Case("Qwen3-MoE", swap={}),
+    Case("GPT-2", ranks=2),
+    Case("Llama", ranks=2, swap={}),
+    Case("BERT", "bf16-mixed", ranks=2, swap={"swap_to": "none"}, accumulate=2, batch=8),
+    Case("Llama", ranks=2, swap={"sharding": "oss"}),
+    Case("Llama", ranks=2, fsdp={}, length=8),
+    Case("Mixtral", ranks=2, fsdp={}, swap={"swap_gradients": True}, length=16),
+    Case("GPT-2", device="npu"),
+    Case("Llama", "16-mixed", device="npu", swap={}, length=16),
+    Case("Llama", "bf16-true", device="npu", swap={"swap_gradients": True}, length=16),
+    Case("ConvNet", device="npu", swap={"swap_to": "disk"}),
+    Case("Llama", device="npu", ranks=2, swap={"overlap": True}),
+]
+PIPELINES = [Pipeline(2, 2), Pipeline(2, 8), Pipeline(1, 4), Pipeline(3, 4, size=4), Pipeline(2, 4, length=8)]
+LARGE_MODELS = {"Llama-7B": "llama", "Mixtral-8x7B": "mixtral"}
+
+_TRUE_DTYPES = {"64-true": torch.float64, "bf16-true": torch.bfloat16}
+_MIXED_DTYPES = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    logging.disable(logging.ERROR)
+    with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
+        warnings.simplefilter("ignore")
+        yield
+
+
+def measure(case: Case, is_simulated: bool) -> tuple[int, int]:
+    """The forecast and the real peak of this rank."""
+    if is_simulated:
+        simulated_npu.install()
+    with quietly():
+        estimate, peak = forecast_and_peak(case)
+    return estimate.peak_bytes, peak
+
+
+def measure_worst_rank(case: Case, is_simulated: bool) -> tuple[int, int]:
+    if case.ranks == 1:
+        return processes.run_in_process(measure, case, is_simulated)
+    by_rank = processes.run_on_ranks(case.ranks, measure, case, is_simulated)
+    return max(by_rank, key=lambda pair: abs(pair[0] / pair[1] - 1))
+
+
+def mem_tracker_peak(case: Case, device: str) -> int | None:
+    """As a forecast, so on fake tensors, over two steps in Lightning's order. None if it fails."""
+    dtype, mixed = _TRUE_DTYPES.get(case.precision, torch.float32), _MIXED_DTYPES.get(case.precision)
+    with quietly(), contextlib.suppress(Exception), FakeTensorMode():
+        torch.set_default_dtype(dtype)
+        with torch.device(device):
+            task, batch = case.build(), case.make_batch()
+        optimizer, tracker = task.configure_optimizers(), MemTracker()
+        tracker.track_external(task, optimizer, *batch.values())
+        with tracker:
+            for number in range(2 * case.accumulate):
+                with torch.autocast(device, mixed, enabled=mixed is not None):
+                    loss = task.model(**batch)["loss"]
+                if number % case.accumulate == 0:
+                    optimizer.zero_grad()
+                loss.backward()
+                if (number + 1) % case.accumulate == 0:
+                    optimizer.step()
+                tracker.reset_mod_stats()
+        return max(snapshot["Total"] for snapshot in tracker.get_tracker_snapshot("peak").values())
+    return None
+
+
+def case_rows(cases: Sequence[Case], is_real: bool, misses: list[str]) -> Iterator[list[str]]:
+    for case in cases:
+        is_simulated = case.device == "npu" and not is_real
+        forecast, peak = measure_worst_rank(case, is_simulated)
+        # MemTracker has no notion of the swap, and no way to play other ranks or an absent device.
+        applies = case.swap is None and case.ranks == 1 and not is_simulated
+        theirs = processes.run_in_process(mem_tracker_peak, case, "cpu" if is_simulated else case.device)
+        beside = "fails" if theirs is None else error(theirs, peak) if applies else f"({error(theirs, peak)})"
+        misses += [str(case)] if abs(forecast / peak - 1) > TOLERANCE else []
+        device = "simulated NPU" if is_simulated else case.device
+        shape = f"{case.batch}" if case.model in ("ViT", "ConvNet") else f"{case.batch} × {case.length}"
+        described = [case.model, shape, device, case.precision, case.optimizer, case.settings]
+        yield [*described, f"{peak:,}", error(forecast, peak), beside]
+
+
+def stage_rows(misses: list[str]) -> Iterator[list[str]]:
+    by_rank = processes.run_on_ranks(2, stage_peaks, PIPELINES, timeout=900)
+    for pipeline, peaks in zip(PIPELINES, zip(*by_rank, strict=True), strict=True):
+        pairs = [(stage.peak_bytes, peak) for stage, peak in zip(pipeline.forecast().stages, peaks, strict=True)]
+        misses += [str(pipeline) for forecast, peak in pairs if abs(forecast / peak - 1) > STAGE_TOLERANCE]
+        batches = f"{pipeline.micro_batches} of {pipeline.size} × {pipeline.length}"
+        cells = (cell for forecast, peak in pairs for cell in (f"{peak:,}", error(forecast, peak)))
+        yield [f"{pipeline.split} + {4 - pipeline.split}", batches, *cells]
+
+
+def forecast_large_model(model_type: str) -> None:
+    """In a process of its own, whose whole time and memory count."""
+    import transformers
+
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(model_type))
+    tokens = torch.randint(1000, (1, 2048))
+    options = {"precision": "bf16-true", "device": "cuda", "strategy": SwapStrategy(), "world_size": 8}
+    started = time.perf_counter()
+    estimate = estimate_memory(model.train(), {"input_ids": tokens, "labels": tokens}, **options)
+    seconds = time.perf_counter() - started
+    assert estimate.untraced is None, estimate.untraced
+    memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    print(json.dumps([estimate.peak_bytes, seconds, memory]))
+
+
+def large_rows(misses: list[str]) -> Iterator[list[str]]:
+    for name, model_type in LARGE_MODELS.items():
+        command = [sys.executable, "-m", "benchmarks.forecast", "--large-model", model_type]
+        started = time.perf_counter()
+        output = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+        whole = time.perf_counter() - started
+        peak, seconds, memory = json.loads(output.splitlines()[-1])
+        misses += [name] if seconds > MOST_SECONDS or memory > MOST_BYTES else []
+        yield [name, format_bytes(peak), f"{seconds:.1f} s", f"{whole:.1f} s", f"{memory / 1e6:.0f} MB"]
+
+
+def error(forecast: int, peak: int) -> str:
+    return f"{round(forecast / peak - 1, 4) or 0:+.2%}"
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    print(f"| {' | '.join(header)} |\n|{'---|' * len(header)}")
+    for row in rows:
+        print(f"| {' | '.join(row)} |", flush=True)
+    print()
+
+
+def cases_on(accelerator: str) -> list[Case]:
+    count = torch.get_device_module(accelerator).device_count()
+    cases = [dataclasses.replace(case, device=accelerator) for case in CASES if case.ranks <= count]
+    return [case for case in cases if not (accelerator == "npu" and case.precision == "64-true")]
+
+
+def main() -> int:
+    tables = ("cases", "stages", "large")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--accelerator", choices=("cuda", "npu"), help="a real device to run the cases on")
+    parser.add_argument("--tables", nargs="+", choices=tables, default=tables)
+    parser.add_argument("--large-model", help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if arguments.large_model:
+        forecast_large_model(arguments.large_model)
+        return 0
+    accelerator = arguments.accelerator
+    if accelerator and not (hasattr(torch, accelerator) and getattr(torch, accelerator).is_available()):
+        parser.error(f"this machine has no {accelerator} device. Leave --accelerator out.")
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
+    preloaded = ["torch._dynamo", "benchmarks.forecast", "transformers.models.llama.modeling_llama"]
+    processes.CONTEXT.set_forkserver_preload(preloaded)
+    misses: list[str] = []
+    if "cases" in arguments.tables:
+        header = ("Model", "Batch", "Device", "Precision", "Optimizer", "Set-up", "Real peak", "Error", "MemTracker")
+        print_table(header, case_rows(cases_on(accelerator) if accelerator else CASES, bool(accelerator), misses))
+    if "stages" in arguments.tables:
+        print_table(("Blocks", "Micro-batches", "Stage 0", "Error", "Stage 1", "Error"), stage_rows(misses))
+    if "large" in arguments.tables:
+        print_table(("Model", "Forecast", "Time", "With start-up", "Peak memory of the process"), large_rows(misses))
+    for miss in misses:
+        print(f"Outside its target: {miss}")
+    return 1 if misses else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
