@@ -7,7 +7,11 @@ from lightning.pytorch.strategies import StrategyRegistry
 from lightning_swap import accelerators
 from lightning_swap.accelerators import NPUAccelerator
 from lightning_swap.analysis.counting import ParameterCounts, count_parameters, describe_experts
+from lightning_swap.analysis.memory import MemoryEstimate, estimate_memory
+from lightning_swap.callbacks.memory_forecast import MemoryForecast
 from lightning_swap.callbacks.parameter_count import ParameterCount
+from lightning_swap.callbacks.swap_monitor import SwapMonitor
+from lightning_swap.cli.swap_cli import SwapCLI
 from lightning_swap.optim.errors import SwapError
 from lightning_swap.optim.muon import muon_with_adamw
 from lightning_swap.optim.optimizer import SwapOptimizer
@@ -16,16 +20,21 @@ from lightning_swap.strategies.npu import NPUStrategy
 from lightning_swap.strategies.swap import SwapStrategy
 
 __all__ = [
+    "MemoryEstimate",
+    "MemoryForecast",
     "NPUAccelerator",
     "NPUStrategy",
     "ParameterCount",
     "ParameterCounts",
+    "SwapCLI",
     "SwapError",
     "SwapModelParallelStrategy",
+    "SwapMonitor",
     "SwapOptimizer",
     "SwapStrategy",
     "count_parameters",
     "describe_experts",
+    "estimate_memory",
     "muon_with_adamw",
 ]
 

@@ -3,11 +3,12 @@
 import logging
 import os
 import weakref
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from lightning_swap.optim.errors import SwapError
@@ -50,7 +51,7 @@ class Engine:
         self.sharding = sharding
         self.traffic = Traffic()
         self.schedule = Overlapped(optimizer, self.traffic) if options.overlap else Immediate()
-        self.state = StateView(_weakly(self.idle_shelf))
+        self.state = StateView(_weakly(self.idle_shelf, _refuse_orphaned_state))
         self.gradient_norm: Tensor | None = None
         """With `swap_gradients`: the last step's, before clipping."""
         self._optimizer = weakref.ref(optimizer)
@@ -126,10 +127,11 @@ class Engine:
     def start(self, saved: SavedState) -> None:
         """Plans anew and takes over `saved`. State that does not belong is refused before anything is dropped."""
         member_of = members(self.optimizer)
-        weights = {parameter: self.sharding.local(parameter) for parameter in member_of}
+        # A lazy module's parameters have no shape yet. They are placed with their first gradient.
+        weights = {p: self.sharding.local(p) for p in member_of if not is_lazy(p)}
         refuse_other_shapes(saved, self.cls, {parameter: weight.shape for parameter, weight in weights.items()})
-        wanted = [p for p in member_of if p.requires_grad or saved.states.get(p) or p in saved.masters]
-        device = common_device([weights[parameter] for parameter in wanted or member_of])
+        wanted = [p for p in weights if p.requires_grad or saved.states.get(p) or p in saved.masters]
+        device = common_device([weights[parameter] for parameter in wanted or weights])
         shelf = Shelf(self.options, device, self.sharding)
         traits = self._probe(wanted, shelf, saved.states)
 
@@ -193,7 +195,9 @@ class Engine:
         shelf.place(parameters, tensor_specs(self.optimizer, self.cls, parameters, traits, shelf.layout, self.sharding))
         self._steps_idle |= traits.steps_idle
         if self.options.swap_gradients and shelf.store is not None:
-            self._gradient_swap = self._gradient_swap or GradientSwap(shelf, self.traffic, _weakly(self.wait))
+            if self._gradient_swap is None:
+                self._gradient_swap = GradientSwap(shelf, self.traffic, _weakly(self.wait, lambda: None))
+                weakref.finalize(self, _weakly(self._gradient_swap.stop, lambda: None))
             self._gradient_swap.watch()
         line = summary(self.cls.__name__, shelf)
         if line != self._summary and self.sharding.peers.rank == 0:
@@ -236,13 +240,11 @@ class Engine:
         self._is_whole = True
 
 
-def _weakly(method: Any) -> Any:
+def _weakly(method: Any, otherwise: Callable[[], Any]) -> Callable[[], Any]:
     """No reference cycle, so that a dropped optimizer frees its store at once."""
     reference = weakref.WeakMethod(method)
+    return lambda: (reference() or otherwise)()
 
-    def call() -> Any:
-        if (alive := reference()) is None:
-            raise SwapError("This value was in the store of an optimizer that no longer exists. Keep the optimizer.")
-        return alive()
 
-    return call
+def _refuse_orphaned_state() -> NoReturn:
+    raise SwapError("This state was in the store of an optimizer that no longer exists. Keep the optimizer.")

@@ -127,5 +127,12 @@ def detach_ddp(model: torch.nn.parallel.DistributedDataParallel) -> None:
     model._remove_autograd_hooks()
 
 
-def after_this_backward(callback: Callable[[], None]) -> None:
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
+def after_backward(loss: Tensor, callback: Callable[[], None]) -> None:
+    """Runs at the very end of the next backward pass from `loss`, after DDP has finished its own work."""
+    queue = torch.autograd.Variable._execution_engine.queue_callback
+
+    def on_start(gradient: Tensor) -> None:
+        hook.remove()
+        queue(lambda: queue(callback))
+
+    hook = loss.register_hook(on_start)

@@ -71,6 +71,7 @@ class DDPSharder(Sharder):
         self.replicated: set[Tensor] = set()
         self._accounted_for: set[Tensor] = set()
         self._buckets_may_move = False
+        self._bucket_views: list[tuple[Tensor, Tensor]] = []
         self.gradients_are_averaged = False
         """By the latest backward pass."""
 
@@ -89,6 +90,7 @@ class DDPSharder(Sharder):
         self._buckets_may_move, self.gradients_are_averaged = True, False
 
     def before_batch(self) -> None:
+        self._reattach_bucket_views()
         if self._newly_trainable():
             # DDP only averages what was trainable when it was built, and lets the rest drift apart without a word.
             if self.strategy.is_global_zero:
@@ -107,6 +109,12 @@ class DDPSharder(Sharder):
         if self._newly_trainable():
             raise late_unfreezing_error()
         self.gradients_are_averaged = bool(getattr(self.strategy.model, "require_backward_grad_sync", False))
+        self._reattach_bucket_views()
+        if self.gradients_are_averaged and getattr(self.strategy.model, "gradient_as_bucket_view", False):
+            torch_internals.after_backward(loss, self._note_bucket_views)
+
+    def teardown(self) -> None:
+        self._bucket_views = []
 
     def unwrap_model(self) -> None:
         assert isinstance(self.strategy.model, DistributedDataParallel)
@@ -115,6 +123,16 @@ class DDPSharder(Sharder):
 
     def _sharding(self) -> Sharding:
         return Sharding(GlooPeers(self.strategy._timeout))
+
+    def _note_bucket_views(self) -> None:
+        self._bucket_views = [(p.grad, p.grad.detach()) for p in self.replicated if p.grad is not None]
+
+    def _reattach_bucket_views(self) -> None:
+        """`p.grad` is DDP's own view, so after `p.grad.data = x` DDP would never average that gradient again."""
+        while self._bucket_views:
+            gradient, in_bucket = self._bucket_views.pop()
+            if not gradient.is_sparse and gradient.data_ptr() != in_bucket.data_ptr():
+                gradient.data = in_bucket.copy_(gradient)
 
     def _newly_trainable(self) -> bool:
         groups = (group for optimizer in self.strategy.optimizers for group in optimizer.param_groups)

@@ -116,8 +116,6 @@ class SwapStrategy(SwapSupport, AnyDeviceStrategy):
             self.swap_options.destination(self.root_device.type)  # refuses a device before the model moves there
             self._sharder = self._choose_sharder()
         super().setup(trainer)
-        if trainer.state.fn == "fit":
-            self._sharder.after_optimizers()
 
     @override
     def configure_ddp(self) -> None:
@@ -148,6 +146,10 @@ class SwapStrategy(SwapSupport, AnyDeviceStrategy):
     @override
     def _convert(self, optimizer: Optimizer) -> Optimizer:
         return self._sharder.convert(optimizer)
+
+    @override
+    def _after_conversion(self) -> None:
+        self._sharder.after_optimizers()
 
     @override
     def _engine_of(self, optimizer: Optimizer) -> Engine | None:
@@ -213,6 +215,7 @@ class SwapStrategy(SwapSupport, AnyDeviceStrategy):
 
     @override
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        self._convert_new_optimizers()
         states = checkpoint_format.optimizer_states(checkpoint, self._class_names())
         for optimizer, state in zip(self.optimizers, states, strict=False):
             if (engine := self._engine_of(optimizer)) is not None:

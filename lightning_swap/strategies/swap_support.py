@@ -1,7 +1,7 @@
 """What every swap strategy does, whichever of Lightning's it is built on."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import lightning.pytorch as pl
@@ -39,12 +39,17 @@ class SwapSupport(ParallelStrategy):
         super().setup(trainer)
         if trainer.state.fn == "fit":
             # Only now: Lightning's set-up ends by moving every optimizer's state to the device.
-            self.optimizers = [o if isinstance(o, _MockOptimizer) else self._convert(o) for o in self.optimizers]
+            self._convert_optimizers(self.optimizers)
 
     @override
     def setup_optimizers(self, trainer: "pl.Trainer") -> None:
         self._reset_optimizers_and_schedulers()  # an earlier fit's store is freed before the next is claimed
         super().setup_optimizers(trainer)
+
+    @override
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        super().on_train_batch_start(batch, batch_idx)
+        self._convert_new_optimizers()
 
     @override
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
@@ -106,6 +111,20 @@ class SwapSupport(ParallelStrategy):
             self._optimizers = optimizers
             for engine in engines:
                 engine.rest()
+
+    def _convert_new_optimizers(self) -> None:
+        """A callback may set `trainer.optimizers`, or call `setup_optimizers` again, in the middle of a fit."""
+        self._convert_optimizers([o for o in self.optimizers if self._engine_of(o) is None])
+
+    def _convert_optimizers(self, optimizers: Sequence[Optimizer]) -> None:
+        optimizers = [optimizer for optimizer in optimizers if not isinstance(optimizer, _MockOptimizer)]
+        if optimizers:
+            for optimizer in optimizers:
+                self._convert(optimizer)  # in place
+            self.optimizers = self.optimizers  # Lightning's wrappers copy the class, which has changed
+            self._after_conversion()
+
+    def _after_conversion(self) -> None: ...
 
     def _wait(self) -> None:
         for engine in self.engines:

@@ -40,6 +40,9 @@ class CountsEverywhere(Custom):
 
     @torch.no_grad()
     def step(self, closure=None):
+        if closure is not None:
+            with torch.enable_grad():
+                closure()
         self.calls += 1
         self.state["k"] = self.state.get("k", torch.zeros(1)) + 1
         for group in self.param_groups:

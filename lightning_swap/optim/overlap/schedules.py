@@ -20,7 +20,6 @@ from lightning_swap.optim.overlap.compiler_gate import GATE
 from lightning_swap.optim.overlap.default_dtype import PinnedDefaultDtype
 from lightning_swap.optim.overlap.forward_order import ForwardOrder
 from lightning_swap.optim.planning.layout import Chunk
-from lightning_swap.optim.step.gradients import HeldGradient
 from lightning_swap.optim.step.pipeline import Update
 from lightning_swap.optim.step.stepper import Changes
 from lightning_swap.optim.step.traffic import Traffic
@@ -122,7 +121,7 @@ class Overlapped(Immediate):
 class _PendingUpdate:
     def __init__(self, update: Update, on_end: OnEnd, device: torch.device, stream: Any, traffic: Traffic) -> None:
         self.cleanup = contextlib.ExitStack()
-        self._update: Update | None = update
+        self._update = update  # and with it all that the device may still read, until `join`
         self._on_end = on_end
         self._device = device
         self._stream = stream
@@ -132,7 +131,7 @@ class _PendingUpdate:
         self._device_events: dict[Chunk, Any] = {}
         self._last_chunk = {piece.index: chunk for chunk in update.chunks for piece in update.pieces(chunk)}
         self._parameters = {index: who.parameter for index, who in update.participants.items()}
-        self._outcome: list[Changes] = []
+        self._outcome: list[Changes] | None = None
         self._failure: BaseException | None = None
         # Under manual optimization the step runs inside autocast, which a new thread does not inherit.
         self._autocast = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)
@@ -140,14 +139,12 @@ class _PendingUpdate:
         self._thread = threading.Thread(target=self._work, name="lightning-swap-update")
 
     def start(self) -> None:
-        assert self._update is not None
         # One more user of each weight's memory is the update itself.
         aliased = [p for p in self._parameters.values() if torch_internals.count_aliases(p) > 1]
         if self._stream is not None:
             self._stream.wait_stream(self._api.current_stream(self._device))  # for backward and clipping
-            for who in self._update.participants.values():
-                if isinstance(who.gradient, HeldGradient) and not who.gradient.tensor.is_sparse:
-                    who.gradient.tensor.record_stream(self._stream)  # zero_grad may free it at any time
+            for tensor in self._update.tensors_that_may_be_freed():
+                tensor.record_stream(self._stream)
         GATE.close()
         self._thread.start()
         for index, parameter in self._parameters.items():
@@ -168,7 +165,7 @@ class _PendingUpdate:
             guards.unguard(parameter)
         if self._failure is not None:
             raise self._failure
-        if self._update is None:
+        if self._outcome is not None:
             self._on_end(self._outcome)
 
     def _wait_for(self, chunk: Chunk) -> None:
@@ -180,7 +177,6 @@ class _PendingUpdate:
                 self._api.current_stream(self._device).wait_event(self._device_events[chunk])
 
     def _work(self) -> None:
-        assert self._update is not None
         try:
             with self._default_dtype, contextlib.ExitStack() as contexts:
                 if self._stream is not None:
@@ -192,17 +188,15 @@ class _PendingUpdate:
         except BaseException as error:
             self._failure = error
         GATE.open()
-        self._update = None
         for ready in self._ready.values():
             ready.set()
 
     def _on_ready(self, chunk: Chunk) -> None:
-        assert self._update is not None
         if self._stream is not None:
             self._device_events[chunk] = self._stream.record_event()
         for piece in self._update.pieces(chunk):
             if self._last_chunk[piece.index] is chunk:
-                del self._update.participants[piece.index]  # lets go of its gradient before backward makes the next
+                self._update.let_go(piece.index)
         self._ready[chunk].set()
 
 

@@ -71,6 +71,14 @@ class StandIn(Tensor):
 
     # These do not go through the dispatcher.
 
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        self.source.kept = resolve(value).detach()
+
     def tolist(self) -> Any:
         return self.source.value().tolist()
 

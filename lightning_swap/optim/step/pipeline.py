@@ -12,13 +12,13 @@ from torch.profiler import record_function
 from lightning_swap.optim import torch_internals
 from lightning_swap.optim.planning.layout import Chunk, Piece
 from lightning_swap.optim.planning.probe import marks
-from lightning_swap.optim.step.gradients import Gradient
+from lightning_swap.optim.step.gradients import Gradient, HeldGradient
 from lightning_swap.optim.step.stepper import Changes, Loan, Member, Stepper
 from lightning_swap.optim.step.traffic import Traffic
 from lightning_swap.optim.storage.records import Extra, State
 from lightning_swap.optim.storage.shelf import Shelf
 from lightning_swap.optim.storage.stores import Span
-from lightning_swap.optim.tensors import piece_of
+from lightning_swap.optim.tensors import leaves, piece_of
 
 
 class Participant(NamedTuple):
@@ -42,6 +42,19 @@ class Update:
 
     def pieces(self, chunk: Chunk) -> list[Piece]:
         return [piece for piece in chunk.pieces if piece.index in self.participants]
+
+    def let_go(self, index: int) -> None:
+        """Frees a finished parameter's gradient, before the next backward pass makes another."""
+        if isinstance(self.participants[index].gradient, HeldGradient):
+            del self.participants[index]
+
+    def tensors_that_may_be_freed(self) -> list[Tensor]:
+        """While the update still runs: gradients by `let_go`, and state by an optimizer that replaces it."""
+        gradients = [
+            who.gradient.tensor for who in self.participants.values() if isinstance(who.gradient, HeldGradient)
+        ]
+        tensors = leaves([gradients, [record.contents for record in self._shelf.records.values()]])
+        return [tensor for tensor in tensors if tensor.device == self._shelf.device and not tensor.is_sparse]
 
     @torch.no_grad()
     def run(self, on_ready: Callable[[Chunk], None] = lambda chunk: None) -> list[Changes]:

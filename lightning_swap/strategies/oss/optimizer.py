@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NoReturn, cast
 
 import torch
+from fairscale.nn.misc import ParamBucket
 from fairscale.optim import OSS
 from torch import Tensor
 from torch.optim import Optimizer
@@ -21,6 +22,7 @@ from lightning_swap.optim.ranks.sharding import Sharding, ZeroSharding
 from lightning_swap.optim.state import state_dicts
 from lightning_swap.optim.state.stand_in import resolve
 from lightning_swap.optim.step.stepper import own_attributes
+from lightning_swap.optim.tensors import dense_stride
 
 Group = dict[str, Any]
 PER_PARAMETER = ("params", "param_names")
@@ -114,6 +116,20 @@ class SwappedOSS(OSS):
         for hook in after:
             hook(self)
 
+    def _setup_flat_buffers(self) -> None:
+        self.buckets = {}
+        for device, parameters_by_rank in self._per_device_params.items():
+            self.buckets[device] = {}
+            for rank, parameters in enumerate(parameters_by_rank):
+                for parameter in parameters:
+                    if not parameter.requires_grad and parameter.untyped_storage().nbytes() > parameter.nbytes:
+                        parameter.data = parameter.data.clone()  # or it would keep an old buffer alive
+                if trainable := [parameter for parameter in parameters if parameter.requires_grad]:
+                    bucket = _StrideKeepingBucket(sum(p.numel() for p in trainable), trainable[0].dtype, device)
+                    self.buckets[device][rank] = bucket
+                    for parameter in trainable:
+                        bucket.add_param(parameter)
+
     def _own_share(self, state_dict: dict[str, Any]) -> dict[str, Any]:
         saved_groups = state_dict["param_groups"]
         if [len(group["params"]) for group in saved_groups] != [len(group["params"]) for group in self.param_groups]:
@@ -144,6 +160,15 @@ class SwappedOSS(OSS):
     def _take_hyperparameters(self) -> None:
         for group, own in zip(self.param_groups, self.optim.param_groups, strict=True):
             group.update({key: value for key, value in own.items() if key not in PER_PARAMETER})
+
+
+class _StrideKeepingBucket(ParamBucket):
+    """fairscale's makes every weight contiguous, which undoes channels_last and changes the forward pass's bits."""
+
+    def _add_param_as_view(self, param: Tensor, keep_existing_value: bool = True) -> None:
+        view = self.buffer.as_strided(param.shape, dense_stride(param), self._fill)
+        param.data = view.copy_(param.data) if keep_existing_value else view
+        self._fill += param.numel()
 
 
 class _ShardedState(Mapping[Any, Any]):

@@ -51,6 +51,8 @@ class OSSSharder(Sharder):
         parameters = [parameter for optimizer in optimizers for parameter in optimizer.parameters()]
         if len(parameters) != len(set(parameters)):
             raise SwapError("With sharding='oss' each parameter must be listed once, in one optimizer. Use 'zero'.")
+        if self._wrapper is not None:
+            self._wrapper.remove_hooks()
         options = {"broadcast_buffers": self.strategy._ddp_kwargs.get("broadcast_buffers", True)}
         self._wrapper = OrderedShardedDataParallel(module, optimizers, GlooPeers(self.strategy._timeout), **options)
         self.strategy.model = self._wrapper

@@ -60,15 +60,14 @@ class OrderedShardedDataParallel(ShardedDataParallel):
         self._queue = deque(parameter for parameter in self._order if parameter.requires_grad)
         self._ready, self._reduced = set(), []
 
-        def on_start(gradient: Tensor) -> None:
-            hook.remove()
-            torch_internals.after_this_backward(self._end_backward)
+        torch_internals.after_backward(loss, self._end_backward)
 
-        hook = loss.register_hook(on_start)
-
-    def detach(self) -> None:
+    def remove_hooks(self) -> None:
         while self._grad_hooks:
             self._grad_hooks.pop().remove()
+
+    def detach(self) -> None:
+        self.remove_hooks()
         for parameter in self._all_params:
             parameter.grad = None
             parameter.data = parameter.data.clone()  # out of the flat buffers, which safetensors would refuse

@@ -1,0 +1,161 @@
+"""Where checkpoints go, who else sees them on the way, and the file format itself."""
+
+import collections
+import copy
+import io
+import os
+import threading
+
+import fsspec
+import pytest
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.plugins.io import AsyncCheckpointIO, TorchCheckpointIO
+from lightning.pytorch.strategies import DDPStrategy
+
+from lightning_swap import SwapError, SwapStrategy
+from lightning_swap.optim.state.snapshot import SavedTensor
+from lightning_swap.optim.tensors import leaves
+from lightning_swap.strategies import checkpoint_io
+from lightning_swap.strategies.archive import Archive
+from lightning_swap.strategies.host_memory import release_file_pages
+from tests.checkpoints.test_resume import resumed, saved
+from tests.support import processes
+from tests.support.parity import Module, assert_same, fit, fitted
+
+
+def test_the_archive_holds_whatever_torch_save_does():
+    base = torch.arange(12.0)
+    value = {
+        "views": [base[2:8].view(2, 3).t(), base],
+        "dtypes": [torch.ones(3).to(dtype) for dtype in (torch.bfloat16, torch.bool, torch.complex64, torch.uint16)],
+        "empty": torch.empty(0, 3),
+        "parameter": torch.nn.Parameter(torch.ones(2)),
+        "text": collections.OrderedDict(a="é", b=(1, None, b"x")),
+    }
+    with open("archive.pt", "wb") as file:
+        Archive({**value, "sparse": torch.eye(3).to_sparse()}).write(file, lambda nbytes: None)
+
+    for mmap in (False, True):
+        loaded = torch.load("archive.pt", weights_only=True, mmap=mmap)
+        assert_same(loaded.pop("sparse").to_dense(), torch.eye(3))
+        assert_same(loaded, value)
+        assert loaded["views"][0].data_ptr() == loaded["views"][1][2:].data_ptr()
+        assert all(tensor.untyped_storage().data_ptr() % 64 == 0 for tensor in leaves(loaded))
+
+
+def test_saving_never_holds_a_whole_sliced_tensor(monkeypatch):
+    trainer = fit("swap")
+    monkeypatch.setattr(SavedTensor, "read", None)
+    trainer.save_checkpoint("streamed.ckpt")
+    assert_same(torch.load("streamed.ckpt")["optimizer_states"][0], fitted(fit("auto"))["optimizer"])
+
+
+def test_weights_only():
+    fit("swap").save_checkpoint("weights.ckpt", weights_only=True)
+    assert "optimizer_states" not in torch.load("weights.ckpt")
+    assert_same(Module.load_from_checkpoint("weights.ckpt").state_dict(), fitted(fit("auto"))["weights"])
+
+
+def test_an_fsspec_url():
+    path = saved("swap", "memory://run/last.ckpt")
+    assert "optimizer_states" in torch.load(io.BytesIO(fsspec.filesystem("memory").cat(path)))
+    assert_same(resumed("swap", path), fitted(fit("auto", max_epochs=2)))
+
+
+class InMemory(TorchCheckpointIO):
+    def __init__(self):
+        self.files = {}
+
+    def save_checkpoint(self, checkpoint, path, storage_options=None):
+        assert all(type(tensor) is torch.Tensor for tensor in leaves(checkpoint))
+        self.files[str(path)] = copy.deepcopy(checkpoint)
+
+    def load_checkpoint(self, path, **options):
+        return self.files[str(path)]
+
+
+def test_a_custom_plugin_gets_ordinary_tensors():
+    flags = {"plugins": InMemory(), "precision": "bf16-true"}
+    unbroken = fit("swap", max_epochs=2, precision="bf16-true")
+    assert_same(resumed("swap", saved("swap", "key", **flags), **flags), fitted(unbroken))
+
+
+@pytest.mark.parametrize("inner", [None, TorchCheckpointIO])
+def test_a_slow_asynchronous_save_holds_the_step_it_was_asked_at(inner):
+    training_over = threading.Event()
+    plugin = AsyncCheckpointIO(inner and inner())
+    plugin._ensure_setup()
+    plugin._executor.submit(training_over.wait, 60)
+
+    class Signals(Module):
+        def on_train_end(self):
+            assert not os.path.exists("slow/2.ckpt")
+            training_over.set()
+
+    def flags(folder):
+        callback = ModelCheckpoint(
+            folder, "{step}", every_n_train_steps=2, save_top_k=-1, auto_insert_metric_name=False
+        )
+        return {"callbacks": callback, "enable_checkpointing": True}
+
+    fit(SwapStrategy(overlap=True), Signals(), plugins=plugin, **flags("slow"))
+    fit("auto", **flags("plain"))
+    for key in ("state_dict", "optimizer_states"):
+        assert_same(torch.load("slow/2.ckpt")[key], torch.load("plain/2.ckpt")[key])
+
+
+class Edits(Module):
+    """Reads the state on the last rank, and edits it on the way out and in."""
+
+    def on_save_checkpoint(self, checkpoint):
+        state = checkpoint["optimizer_states"][0]["state"]
+        if self.global_rank == self.trainer.world_size - 1:
+            self.seen = [copy.deepcopy(state), [s["exp_avg"].sum().item() for s in state.values()]]
+        for entry in state.values():
+            entry["exp_avg"][..., :1].zero_() if entry["exp_avg"].dim() else None
+        self.kept = state
+
+    def on_load_checkpoint(self, checkpoint):
+        for entry in checkpoint["optimizer_states"][0]["state"].values():
+            entry["exp_avg_sq"].mul_(2)
+
+
+def hooks_see_true_values(reference):
+    ours, plain = Edits(), Edits()
+    paths = saved(SwapStrategy(), "ours.ckpt", ours), saved(reference, "plain.ckpt", plain)
+    assert_same(getattr(ours, "seen", None), getattr(plain, "seen", None))
+    reference = DDPStrategy() if ours.trainer.world_size > 1 else "auto"
+    assert_same(resumed(SwapStrategy(), paths[0], Edits()), resumed(reference, paths[1], Edits()))
+    with pytest.raises(SwapError, match=r"optimizer has moved on.*clone"):
+        [entry["exp_avg_sq"].sum() for entry in ours.kept.values()]
+
+
+def test_hooks_see_true_values():
+    hooks_see_true_values("auto")
+    processes.run_on_ranks(2, hooks_see_true_values, "ddp")
+
+
+def test_releasing_pages_keeps_values_and_edits():
+    torch.save([torch.arange(100_000.0), torch.arange(100_000.0)], "two.pt")
+    untouched, edited = torch.load("two.pt", mmap=True)
+    on_heap = torch.arange(100_000.0)
+    edited[50_000] = -1
+
+    def mapped():
+        with open("/proc/self/smaps") as smaps:
+            return int(smaps.read().split("two.pt")[1].split("Rss:")[1].split()[0])
+
+    untouched.sum()
+    before = mapped()
+    for tensor in (untouched, edited, on_heap):
+        release_file_pages(tensor)
+    assert mapped() < before - 300
+    assert_same([untouched, on_heap, edited[50_000]], [torch.arange(100_000.0)] * 2 + [torch.tensor(-1.0)])
+
+
+def test_long_saves_and_loads_show_progress(monkeypatch, capsys):
+    monkeypatch.setattr(checkpoint_io, "SECONDS_BEFORE_PROGRESS", 0)
+    resumed("swap", saved("swap", "long.ckpt"))
+    shown = capsys.readouterr().err
+    assert all(title in shown for title in ("Saving checkpoint", "Checking checkpoint", "Restoring optimizer state"))

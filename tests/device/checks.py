@@ -1,0 +1,66 @@
+"""What must hold on any accelerator. Each check takes the device's type: the simulated NPU, or real hardware."""
+
+import torch
+from torch import nn
+
+from lightning_swap import SwapOptimizer, SwapStrategy, muon_with_adamw
+from tests.support.parity import MasterLoop, Module, adamw, assert_same, engine, fit, fitted, outcome, train
+
+OPTION_SETS = {
+    "host": {},
+    "disk": {"swap_to": "disk"},
+    "host, gradients": {"swap_gradients": True},
+    "host, overlap": {"overlap": True},
+    "host, all": {"swap_gradients": True, "overlap": True, "resident_fraction": 0.3},
+    "disk, all": {"swap_to": "disk", "swap_gradients": True, "overlap": True, "resident_fraction": 0.3},
+}
+
+
+def same_bits(device, options):
+    def reload(model, optimizer, step):
+        if step == 1:
+            optimizer.load_state_dict(optimizer.state_dict())
+        if step == 2:
+            optimizer.state[model.norm.weight]["exp_avg"].zero_()
+
+    for make, between in [
+        (adamw, reload),
+        (lambda model: adamw(model, fused=True), None),
+        (lambda model: torch.optim.Adagrad(model.parameters()), None),
+        (muon_with_adamw, None),
+    ]:
+        model, optimizer = train(make, options, device=device, between=between)
+        assert_same(outcome(model, optimizer), outcome(*train(make, device=device, between=between)))
+        assert engine(optimizer).traffic.bytes_read > 0
+
+
+def same_bits_with_masters(device, options):
+    swapped = train(adamw, options, device=device, dtype=torch.bfloat16)
+    assert_same(outcome(*swapped), outcome(*train(MasterLoop, device=device, dtype=torch.bfloat16)))
+
+
+def same_bits_under_lightning(device, options):
+    for precision in ("32-true", "bf16-mixed", "16-mixed", "bf16-true"):
+        flags = {"accelerator": device, "precision": precision, "gradient_clip_val": 0.05}
+        reference = fit(
+            "npu" if device == "npu" else "auto", Module(MasterLoop if "bf16-true" in precision else adamw), **flags
+        )
+        assert_same(fitted(fit(SwapStrategy(**options), **flags)), fitted(reference))
+
+
+def peak_bytes_per_parameter(device, options, layers=64, width=256, dtype=torch.bfloat16):
+    """For a stack of equal layers, beyond what the forward pass keeps. `options` is None for plain AdamW."""
+    api = torch.get_device_module(device)
+    api.reset_peak_memory_stats()
+    baseline = api.memory_allocated()
+    model = nn.Sequential(*(nn.Linear(width, width, bias=False, dtype=dtype) for _ in range(layers))).to(device)
+    optimizer = torch.optim.AdamW(model.parameters())
+    if options is not None:
+        SwapOptimizer(optimizer, **options)
+    batch = torch.ones(1, width, dtype=dtype, device=device)
+    for _ in range(2):
+        model(batch).sum().backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+        optimizer.step()
+        optimizer.zero_grad()
+    return (api.max_memory_allocated() - baseline) / (layers * width * width)

@@ -1,0 +1,133 @@
+"""Training runs on several ranks. Each takes a function that builds the strategy, and returns the fitted trainer."""
+
+import torch
+from lightning.pytorch.plugins import MixedPrecision
+from torch import nn
+
+from lightning_swap import muon_with_adamw
+from tests.support.parity import Module, adamw, fit
+
+
+def plain(strategy):
+    return fit(strategy())
+
+
+def clipped_by_norm(strategy):
+    return fit(strategy(), gradient_clip_val=0.05)
+
+
+def clipped_by_value(strategy):
+    return fit(strategy(), gradient_clip_val=1e-3, gradient_clip_algorithm="value")
+
+
+def accumulated(strategy):
+    return fit(strategy(), batches=7, accumulate_grad_batches=3)
+
+
+def muon(strategy):
+    return fit(strategy(), Module(muon_with_adamw))
+
+
+def adagrad(strategy):
+    return fit(strategy(), Module(lambda net: torch.optim.Adagrad(net.parameters())))
+
+
+def more_ranks_than_tensors(strategy):
+    module = Module(lambda net: torch.optim.Adafactor([net.embedding.weight]))
+    module.requires_grad_(False).net.embedding.requires_grad_(True)
+    return fit(strategy(), module)
+
+
+def idle_experts(strategy):
+    """The second expert is idle on all ranks, then on all but one, then on all again."""
+    module = Module(expert=lambda batch, rank: int(batch in (1, 2) and rank == batch - 1))
+    trainer = fit(strategy(find_unused_parameters=True), module, batches=5)
+    steps = [state["step"] for state in trainer.optimizers[0].state_dict()["state"].values()]
+    assert sorted(set(map(int, steps)))[0] == 2
+    return trainer
+
+
+class AddsGroup(Module):
+    def __init__(self):
+        super().__init__(lambda net: torch.optim.AdamW(p for name, p in net.named_parameters() if "norm" not in name))
+
+    def configure_optimizers(self):
+        return self.make_optimizer(self.net)
+
+    def on_train_batch_start(self, batch, batch_idx):
+        self.net.norm.zero_grad()
+        if batch_idx == 2:
+            self.trainer.optimizers[0].add_param_group({"params": list(self.net.norm.parameters()), "lr": 0.1})
+
+
+def group_added(strategy):
+    return fit(strategy(), AddsGroup())
+
+
+class Unfreezes(Module):
+    def on_train_batch_start(self, batch, batch_idx):
+        self.net.frozen.requires_grad_(batch_idx >= 2)
+
+
+def unfrozen(strategy):
+    """Plain DDP never averages a layer that was frozen when it was built, so the reference starts with it trainable."""
+    module, strategy = Unfreezes(), strategy(find_unused_parameters=True)
+    module.net.frozen.requires_grad_(not hasattr(strategy, "swap_options"))
+    trainer = fit(strategy, module)
+    assert not torch.equal(module.net.frozen.weight, Module().net.frozen.weight)
+    return trainer
+
+
+class Overflows(Module):
+    def training_step(self, tokens, batch_idx):
+        return super().training_step(tokens, batch_idx) * (torch.inf if (batch_idx, self.global_rank) == (1, 1) else 1)
+
+
+def overflow_on_one_rank(strategy):
+    scaler = torch.amp.GradScaler("cpu", init_scale=64.0)
+    trainer = fit(strategy(), Overflows(), plugins=MixedPrecision("16-mixed", "cpu", scaler))
+    assert scaler.get_scale() == 32
+    return trainer
+
+
+class Manual(Module):
+    """Two backward passes for each step, and two optimizers that take turns."""
+
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+
+    def configure_optimizers(self):
+        rest = nn.ModuleList([self.net.embedding, self.net.transposed, self.net.norm])
+        return [adamw(self.net.experts), torch.optim.SGD([*rest.parameters(), self.net.scale], lr=0.1, momentum=0.9)]
+
+    def training_step(self, tokens, batch_idx):
+        for optimizer in self.optimizers():
+            self.toggle_optimizer(optimizer)
+            for shift in range(2):
+                self.manual_backward(super().training_step(tokens.roll(shift) // (shift + 1), batch_idx))
+            optimizer.step()
+            optimizer.zero_grad(set_to_none=batch_idx % 2 == 0)
+            self.untoggle_optimizer(optimizer)
+
+
+def manual(strategy):
+    return fit(strategy(find_unused_parameters=True), Manual())
+
+
+class OneCycle(Module):
+    def on_train_start(self):
+        self.cycle = torch.optim.lr_scheduler.OneCycleLR(self.trainer.optimizers[0], 0.1, total_steps=9)
+
+    def on_train_batch_end(self, *_):
+        self.cycle.step()
+
+
+def one_cycle(strategy):
+    return fit(strategy(), OneCycle())
+
+
+ALL = [
+    *(plain, clipped_by_norm, clipped_by_value, accumulated, muon, adagrad, more_ranks_than_tensors, idle_experts),
+    *(group_added, unfrozen, overflow_on_one_rank, manual, one_cycle),
+]
