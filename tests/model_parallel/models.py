@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from collections import deque
 from datetime import timedelta
 
 import lightning as L
@@ -205,7 +206,7 @@ def assert_same(actual, expected, path=""):
         assert actual.keys() == expected.keys(), path
         for key in expected:
             assert_same(actual[key], expected[key], f"{path}/{key}")
-    elif isinstance(expected, list | tuple):
+    elif isinstance(expected, list | tuple | deque):
         assert (type(actual), len(actual)) == (type(expected), len(expected)), path
         for index, (first, second) in enumerate(zip(actual, expected, strict=True)):
             assert_same(first, second, f"{path}/{index}")

@@ -69,7 +69,7 @@ class Nested(torch.optim.Optimizer):
             if p.grad is not None:
                 state = self.state[p]
                 last, _ = state.get("pair", (p.grad, None))
-                state.setdefault("recent", deque(maxlen=2)).append(p.grad.clone())
+                state["recent"] = deque([*state.get("recent", []), p.grad.clone()][-2:])
                 state.update(pair=(p.grad.clone(), 3), by_number={0: last.clone()}, nothing={})
                 p -= 0.01 * (last + sum(state["recent"]))
 
@@ -138,9 +138,12 @@ def test_checkpoints_go_to_and_from_the_parent(as_folder, optimizer):
 
     run(parent, 0).save_checkpoint("parents.ckpt")
     run(swapped, 0).save_checkpoint("ours.ckpt")
-    expected = outcome(run(parent, 1, "parents.ckpt"))
-    assert_same(outcome(run(swapped, 1, "parents.ckpt")), expected)
-    assert_same(outcome(run(parent, 1, "ours.ckpt")), expected)
+    runs = [(parent, "parents.ckpt"), (swapped, "parents.ckpt"), (parent, "ours.ckpt")]
+    expected, *others = (outcome(run(strategy, 1, path)) for strategy, path in runs)
+    for each in (expected, *others):
+        for group in each["optimizers"][0]["param_groups"]:
+            group["betas"] = tuple(group["betas"])  # the parent's file makes a list of it
+    assert_same(others, [expected, expected])
 
 
 def save_with_values(split, tp, as_folder, optimizer):
@@ -249,7 +252,7 @@ def test_the_optimizers_own_state_dict_has_dtensors():
     assert isinstance(expected["state"][2]["exp_avg"], DTensor)
     assert_same(optimizer.state_dict(), expected)
     assert_same(optimizer.state[ours.model.net.up.weight], expected["state"][2])
-    by_name = get_optimizer_state_dict(ours.model, optimizer)
+    by_name = copy.deepcopy(get_optimizer_state_dict(ours.model, optimizer))
     assert_same(by_name, get_optimizer_state_dict(plain.model, plain.optimizers[0]))
     loads = [
         lambda: optimizer.load_state_dict(copy.deepcopy(expected)),
