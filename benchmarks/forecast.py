@@ -5,6 +5,7 @@ With `--accelerator cuda` or `npu`, the cases run on that real device, against i
 
 import argparse
 import contextlib
+import copy
 import dataclasses
 import io
 import json
@@ -18,7 +19,7 @@ import warnings
 from collections.abc import Iterable, Iterator, Sequence
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.fake_tensor import FakeCopyMode, FakeTensorMode
 from torch.distributed._tools.mem_tracker import MemTracker
 
 from lightning_swap import SwapStrategy
@@ -100,15 +101,18 @@ def measure_worst_rank(case: Case, is_simulated: bool) -> tuple[int, int]:
 def mem_tracker_peak(case: Case, device: str) -> int | None:
     """As a forecast, so on fake tensors, over two steps in Lightning's order. None if it fails."""
     dtype, mixed = _TRUE_DTYPES.get(case.precision, torch.float32), _MIXED_DTYPES.get(case.precision)
-    with quietly(), contextlib.suppress(Exception), FakeTensorMode():
-        torch.set_default_dtype(dtype)
-        with torch.device(device):
-            task, batch = case.build(), case.make_batch()
+    torch.set_default_dtype(dtype)
+    with quietly():
+        task, batch = case.build().to(device), case.make_batch()
+    mode = FakeTensorMode(allow_non_fake_inputs=True)
+    with FakeCopyMode(mode):
+        task, batch = copy.deepcopy((task, {name: tensor.to(device) for name, tensor in batch.items()}))
+    with quietly(), contextlib.suppress(Exception), mode:
         optimizer, tracker = task.configure_optimizers(), MemTracker()
         tracker.track_external(task, optimizer, *batch.values())
         with tracker:
             for number in range(2 * case.accumulate):
-                with torch.autocast(device, mixed, enabled=mixed is not None):
+                with torch.autocast(device, mixed, enabled=mixed is not None, cache_enabled=False):
                     loss = task.model(**batch)["loss"]
                 if number % case.accumulate == 0:
                     optimizer.zero_grad()
@@ -203,7 +207,7 @@ def main() -> int:
     if accelerator and not (hasattr(torch, accelerator) and getattr(torch, accelerator).is_available()):
         parser.error(f"this machine has no {accelerator} device. Leave --accelerator out.")
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
-    preloaded = ["torch._dynamo", "benchmarks.forecast", "transformers.models.llama.modeling_llama"]
+    preloaded = ["torch._dynamo", "tests.forecast.truth", "transformers.models.llama.modeling_llama"]
     processes.CONTEXT.set_forkserver_preload(preloaded)
     misses: list[str] = []
     if "cases" in arguments.tables:

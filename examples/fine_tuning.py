@@ -15,7 +15,8 @@ class Pretrained(L.LightningModule):
     def adopt(self, model: Any) -> None:
         self.model = model.train()  # it is loaded in eval mode, which Lightning would keep
         if self.hparams.recompute:
-            model.gradient_checkpointing_enable({"use_reentrant": False})
+            # transformers is renaming this method.
+            getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)()
 
     def inputs(self, batch: Any) -> dict[str, Any]:
         raise NotImplementedError

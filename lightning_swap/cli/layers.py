@@ -87,14 +87,17 @@ class Layers:
                 self._line.append(self._spell_out_strategy)
             self._line.append(flag)
 
-    def parse(self, main_parser: ArgumentParser, subcommand: str | None) -> Namespace:
+    def parse(self, main_parser: ArgumentParser, subcommand: str | None, other_options: set[str]) -> Namespace:
+        """`other_options` were taken off the line before, and serve only to suggest a name."""
         line = [*self._line, self._finish]
         self._parser.layer_steps = line
         arguments = [each if isinstance(each, str) else f"--{_STEP}={index}" for index, each in enumerate(line)]
         try:
             return main_parser.parse_args([subcommand, *arguments] if subcommand else arguments)
         except (argparse.ArgumentError, ValueError) as error:
-            raise keys.explain(error, self._names | {"presets", "preset", "print_config", "help"}) from error
+            raise keys.explain(
+                error, self._names | other_options | {"presets", "preset", "print_config", "help"}
+            ) from error
         finally:
             del self._parser.layer_steps  # a spawned rank gets the parser pickled
 

@@ -97,7 +97,7 @@ class SwapCLI(LightningCLI):
             for layer in (*lowest, *documents):
                 stack.add(layer)
             stack.add_flags(flags)
-            self.config = stack.parse(self.parser, subcommand)
+            self.config = stack.parse(self.parser, subcommand, PlanOptions.names() if self._plan_options else set())
             return self.config[subcommand] if subcommand else self.config
 
         config = parse()

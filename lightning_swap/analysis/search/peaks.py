@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from lightning_swap.analysis.memory import MemoryEstimate, StepTrace
+from lightning_swap.analysis.memory.replay.loop import MOST_BATCHES
 from lightning_swap.analysis.search.candidates import Job, Setting
 from lightning_swap.optim.errors import SwapError
 
@@ -27,7 +28,16 @@ class Peaks:
     def estimate(self, setting: Setting, size: int) -> MemoryEstimate:
         """Exact for a traced size. For another, it has the right accumulation, but the smallest size's activations."""
         traced = size if size in self.traces else min(self.traces)
-        return self._estimate(setting, traced, self._job.samples_per_step // size)
+        # Only swapped gradients move more bytes with each further micro-batch.
+        accumulation = self._job.samples_per_step // size if setting.swap.swap_gradients else self._accumulation(size)
+        return self._estimate(setting, traced, accumulation)
+
+    def stays_within(self, limit: int, setting: Setting, size: int) -> bool:
+        """Spares an estimate where a smaller traced size already passes the limit."""
+        below = max(traced for traced in self.traces if traced <= size)
+        if self._estimate(setting, below, self._accumulation(size)).peak_bytes > limit:
+            return False
+        return self.peak_bytes(setting, size) <= limit
 
     def peak_bytes(self, setting: Setting, size: int) -> int:
         """A step's peak is the highest of its moments, each about linear in the size.
@@ -35,7 +45,7 @@ class Peaks:
         Small sizes peak where all gradients are alive, and large ones where all activations are. So the model is the
         higher of the last traced peak, and the line of the moment that grows fastest.
         """
-        accumulation = min(self._job.samples_per_step // size, 2)  # more of it takes no more memory
+        accumulation = self._accumulation(size)
         if size in self.traces:
             return self._estimate(setting, size, accumulation).peak_bytes
         below = max(traced for traced in self.traces if traced < size)
@@ -46,6 +56,10 @@ class Peaks:
         )
         line = far_total + (far_dynamic - near_dynamic) * (size - far) // (far - near)
         return max(self._estimate(setting, below, accumulation).peak_bytes, line)
+
+    def _accumulation(self, size: int) -> int:
+        """As far as it changes the peak."""
+        return min(self._job.samples_per_step // size, MOST_BATCHES)
 
     def _estimate(self, setting: Setting, size: int, accumulation: int) -> MemoryEstimate:
         key = (setting, size, accumulation)

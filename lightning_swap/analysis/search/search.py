@@ -9,14 +9,13 @@ from lightning_swap.analysis.memory import MemoryEstimate, StepTrace
 from lightning_swap.analysis.memory.setup import Sharding
 from lightning_swap.analysis.search.candidates import Budget, Candidate, Job, Setting
 from lightning_swap.analysis.search.peaks import Peaks
-from lightning_swap.optim.options import SwapOptions
+from lightning_swap.optim.options import SwapOptions, SwapTo
 
 RESIDENT_FRACTIONS = tuple(tenths / 10 for tenths in range(10))
 SMALL_BUFFERS = 64
 """The `swap_times` of the last resort."""
 
-_SECOND_TRACE_AT_MOST = 4  # times the smallest size: far enough for a slope, and the real batch stays small
-_MODEL_ERROR = 0.05  # a size that the model rejects by less than this is traced
+_MODEL_ERROR = 0.01  # a size that the model rejects by less than this is traced
 
 
 class Search:
@@ -46,14 +45,12 @@ class Search:
 
     def run(self) -> list[Candidate]:
         """Those that fit, best first: least swapping, then the largest micro-batch. The others follow, likewise."""
-        sizes = self.job.micro_batch_sizes
-        self._trace(sizes[0], 0.0)
-        if len(sizes) > 1:
-            self._trace(max(sizes[1], *(size for size in sizes if size <= _SECOND_TRACE_AT_MOST * sizes[0])), 0.25)
-        done = 0.5
+        for index, size in enumerate(self.job.micro_batch_sizes[:2]):
+            self._trace(size, index / 5)
+        done = 0.4
         while True:
-            candidates = self._compare(done, (1 - done) / 2)
-            done += (1 - done) / 2
+            candidates = self._compare(done, (1 - done) * 2 / 3)
+            done += (1 - done) * 2 / 3
             if (doubtful := self._doubtful_size(candidates[0])) is None:
                 return candidates
             self._trace(doubtful, done)
@@ -69,10 +66,12 @@ class Search:
 
     def _compare(self, done: float, share: float) -> list[Candidate]:
         candidates: list[Candidate] = []
-        for index, sharding in enumerate(self.job.shardings):
+        for index, sharding in enumerate(reversed(self.job.shardings)):
             self._on_progress("Comparing settings", done + share * index / len(self.job.shardings))
-            candidates += self._worthwhile(self._ladder(sharding))
-        # The sort is stable, so a tie goes to the setting that was reached first, which is the plainer one.
+            candidates[:0] = found = list(self._worthwhile(self._ladder(sharding)))
+            if sharding == "zero" and all("device" in each.exceeds for each in found):
+                break  # no sharding needs even more
+        # The sort is stable, so a tie goes to the plainer setting.
         return sorted(candidates, key=lambda each: (not each.fits, each.swapped_bytes, -each.micro_batch_size))
 
     def _worthwhile(self, ladder: Iterator[Candidate]) -> Iterator[Candidate]:
@@ -103,52 +102,65 @@ class Search:
         """From no swap to all of it."""
         given = self.job.swap
         compact = "remainder" if self.job.has_bf16_weights and given.master_weights == "auto" else given.master_weights
-        for masters in dict.fromkeys([given.master_weights, compact]):
-            unswapped = self._candidate(Setting(sharding, SwapOptions(swap_to="none", master_weights=masters)))
-            yield unswapped
+        unswapped = [
+            Setting(sharding, SwapOptions(swap_to="none", master_weights=masters))
+            for masters in dict.fromkeys([given.master_weights, compact])
+        ]
+        yield self._candidate(unswapped[0])
         if sharding == "none" and len(self.job.shardings) > 1:
             return  # any other sharding swaps less
 
-        def swapping(**options: Any) -> Candidate:
-            plain: dict[str, Any] = {"master_weights": compact, "resident_fraction": 0.0, "swap_gradients": False}
-            plain["overlap"] = given.overlap and sharding != "fsdp"
-            return self._wherever_it_fits(sharding, {**plain, **options})
+        def swapping(**options: Any) -> Setting:
+            overlap = given.overlap and sharding != "fsdp"
+            plain = {"master_weights": compact, "resident_fraction": 0.0, "swap_gradients": False, "overlap": overlap}
+            return self._with_room(sharding, {**plain, **options})
 
-        def overflows(fraction: float) -> bool:
-            return "device" in swapping(resident_fraction=fraction).exceeds
-
-        if not unswapped.fits:
-            # Swap only what does not fit. The first share that is too much is listed too.
-            too_much = bisect.bisect(RESIDENT_FRACTIONS, False, key=overflows)
-            for fraction in reversed(RESIDENT_FRACTIONS[max(too_much - 1, 0) : too_much + 1]):
-                yield swapping(resident_fraction=fraction)
-        yield swapping()
-        swap_times = max(given.swap_times, SMALL_BUFFERS)
-        yield swapping(swap_times=swap_times)
+        small_buffers = {"swap_times": max(given.swap_times, SMALL_BUFFERS)}
+        rungs: list[dict[str, Any]] = [{}, small_buffers]
         if sharding == "fsdp" or self.job.world_size == 1:
-            yield swapping(swap_gradients=True)
-            yield swapping(swap_gradients=True, swap_times=swap_times)
+            rungs += [{"swap_gradients": True}, {"swap_gradients": True, **small_buffers}]
+        if not self._can_fit(unswapped[0]) and not any(
+            self._can_fit(swapping(**rung)) for rung in (rungs[0], rungs[-1])
+        ):
+            yield from (self._candidate(swapping(**rung)) for rung in (rungs[0], rungs[-1]))
+            return
 
-    def _wherever_it_fits(self, sharding: Sharding, options: dict[str, Any]) -> Candidate:
+        yield from map(self._candidate, unswapped[1:])
+        if not any(map(self._can_fit, unswapped)) and self._can_fit(swapping()):
+            # Swap only what does not fit. The first share that is too much is listed too.
+            too_much = bisect.bisect(
+                RESIDENT_FRACTIONS, False, lo=1, key=lambda share: not self._can_fit(swapping(resident_fraction=share))
+            )
+            for share in reversed(RESIDENT_FRACTIONS[too_much - 1 : too_much + 1]):
+                yield self._candidate(swapping(resident_fraction=share))
+        yield from (self._candidate(swapping(**rung)) for rung in rungs)
+
+    def _with_room(self, sharding: Sharding, options: dict[str, Any]) -> Setting:
         """In host memory if the user and the budget allow, and otherwise on disk."""
         given = self.job.swap
-        is_free = given.swap_to in ("auto", "none")
-        has_host = self.job.device_type != "cpu" and given.swap_dir is None
-        for destination in (["host"] * has_host + ["disk"]) if is_free else [given.swap_to]:
-            swap = dataclasses.replace(given, swap_to=destination, **options)  # type: ignore[arg-type]
-            candidate = self._candidate(Setting(sharding, swap))
-            if "host" not in candidate.exceeds:
-                break
-        return candidate
+
+        def to(destination: SwapTo) -> Setting:
+            return Setting(sharding, dataclasses.replace(given, swap_to=destination, **options))
+
+        if given.swap_to in ("host", "disk"):
+            return to(given.swap_to)
+        if self.job.device_type == "cpu" or given.swap_dir is not None:
+            return to("disk")
+        host_bytes = self._peaks.estimate(to("host"), self.job.micro_batch_sizes[0]).host_bytes * self.job.devices
+        return to("host" if self.budget.host is None or host_bytes <= self.budget.host else "disk")
+
+    def _can_fit(self, setting: Setting) -> bool:
+        """On the device. The largest size may need least, since without accumulation gradients live shorter."""
+        sizes = self.job.micro_batch_sizes
+        return any(self._peaks.stays_within(self.budget.device, setting, size) for size in (sizes[0], sizes[-1]))
 
     def _candidate(self, setting: Setting) -> Candidate:
-        # Not a bisection: the size that needs no accumulation may need less than the one before it.
-        peaks = {size: self._peaks.peak_bytes(setting, size) for size in self.job.micro_batch_sizes}
-        fitting = [size for size, peak in peaks.items() if peak <= self.budget.device]
-        size = max(fitting) if fitting else min(peaks, key=peaks.__getitem__)
+        sizes = self.job.micro_batch_sizes
+        fitting = (size for size in reversed(sizes) if self._peaks.stays_within(self.budget.device, setting, size))
+        size = next(fitting) if self._can_fit(setting) else sizes[0]
         estimate = self._peaks.estimate(setting, size)
         needs = {
-            "device": peaks[size],
+            "device": self._peaks.peak_bytes(setting, size),
             "host": estimate.host_bytes * self.job.devices,
             "disk": estimate.disk_bytes * self.job.devices,
         }

@@ -2,7 +2,7 @@
 
 import argparse
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 from lightning_swap.cli.command_line import StrictParser
 from lightning_swap.cli.errors import UsageError
@@ -31,6 +31,10 @@ class PlanOptions:
         for name in ("output", "plot"):
             _check_destination(name, getattr(options, name))
         return cls(**vars(options)), others
+
+    @classmethod
+    def names(cls) -> set[str]:
+        return {field.name.replace("_", "-") for field in fields(cls)}
 
 
 def plan_help_parser(program: str) -> argparse.ArgumentParser:

@@ -54,19 +54,20 @@ def draw(figure: Any, estimate: MemoryEstimate, budget: int, title: str) -> None
     label = f"peak, {format_bytes(estimate.peak_bytes)}"
     axes.plot(edges[peak], moments[peak].total / scale, "o", color="black", markersize=4, label=label, clip_on=False)
     axes.axhline(budget / scale, color="#c1272d", linestyle="--", label=f"budget, {format_bytes(budget)}")
-    for start, _ in list(phases.values())[1:]:
-        axes.axvline(start, color="grey", linewidth=0.6)
-    axes.set_xticks([(start + end) / 2 for start, end in phases.values()], [p.replace("_", " ") for p in phases])
+    for start in range(1, len(phases)):
+        axes.axvline(start, color="grey", linewidth=0.5)
+    axes.set_xticks([start + 0.5 for start in range(len(phases))], [phase.replace("_", " ") for phase in phases])
     axes.tick_params(axis="x", length=0)
-    axes.set(xlim=(0, 1), ylim=(0, 1.08 * top / scale), ylabel=f"{unit} on one device")
-    axes.set_xlabel("One step, in order of operations (not to the scale of time)")
+    axes.set(xlim=(0, len(phases)), ylim=(0, 1.08 * top / scale), ylabel=f"{unit} on one device")
+    shown = ": its first, a middle and its last micro-batch" if phases.count("forward") > 2 else ""
+    axes.set_xlabel(f"One step{shown} (not to the scale of time)")
     axes.set_title(title, parse_math=False)
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(loc="upper left", bbox_to_anchor=(1.01, 1), frameon=False, reverse=True)
 
 
-def _edges(phases: list[str]) -> tuple[list[float], dict[str, tuple[float, float]]]:
-    """Where each moment starts, and each phase lies. Phases get equal widths, so that a short one still shows."""
+def _edges(phases: list[str]) -> tuple[list[float], list[str]]:
+    """Where each moment starts, and the phases in order. Each phase is one unit wide, so that a short one shows."""
     runs = [(phase, len(list(moments))) for phase, moments in itertools.groupby(phases)]
-    edges = [(index + step / count) / len(runs) for index, (_, count) in enumerate(runs) for step in range(count)]
-    return [*edges, 1.0], {phase: (i / len(runs), (i + 1) / len(runs)) for i, (phase, _) in enumerate(runs)}
+    edges = [index + step / count for index, (_, count) in enumerate(runs) for step in range(count)]
+    return [*edges, len(runs)], [phase for phase, _ in runs]

@@ -24,8 +24,7 @@ def recomputed(recording: Recording, blocks: Collection[str]) -> tuple[Recording
         for each in by_birth[bisect.bisect(births, call.start) : bisect.bisect(births, call.end)]:
             is_output = bool(each.reads) and each.reads[-1] >= call.end
             if entered <= each.died <= left and not is_output:
-                freed = backward - 1 if each.is_weight_cast else call.end
-                changed[each] = dataclasses.replace(each, died=freed)
+                changed[each] = dataclasses.replace(each, died=call.end)
                 remade.append(dataclasses.replace(each, born=entered))
                 saved += each.nbytes
         for each in call.inputs:  # the checkpoint keeps these instead

@@ -44,8 +44,11 @@ def _convolution(args: Any, results: list[Tensor]) -> int:
 
 
 def _convolution_backward(args: Any, results: list[Tensor]) -> int:
-    gradient, images, weight = args[:3]
-    return max(gradient.nbytes + images.nbytes, weight.nbytes) if images.is_contiguous() else weight.nbytes
+    gradient, images, weight, _, stride = args[:5]
+    if not images.is_contiguous():
+        return weight.nbytes
+    is_scattered = max(stride) > 1 and args[-1][0]  # the images' gradient then takes one more copy
+    return max(gradient.nbytes + images.nbytes, weight.nbytes, 2 * images.nbytes if is_scattered else 0)
 
 
 _CPU_WORKSPACES: dict[Any, Callable[[Any, list[Tensor]], int]] = {

@@ -25,8 +25,6 @@ class Allocation:
     node: int | None = None
     """The autograd node that made it, in a backward pass."""
     is_floating: bool = True
-    is_weight_cast: bool = False
-    """Autocast keeps these until the forward pass ends."""
 
 
 class Lifetimes:
@@ -90,8 +88,6 @@ class Lifetimes:
         made = [allocation for tensor in fresh if (allocation := self.add(tensor))]
         if workspace:
             self.allocations.append(Allocation(workspace, self.tick(), self.tick()))
-        if made and operator is aten._to_copy.default:
-            made[0].is_weight_cast = self.target.is_mixed and isinstance(args[0], torch.nn.Parameter)
         if made and operator is aten.add.Tensor and self.in_backward and not internals.is_view(args[0]):
             earlier = allocation_of(args[0])
             if earlier and earlier.node not in (None, self._node) and earlier.nbytes == made[0].nbytes:

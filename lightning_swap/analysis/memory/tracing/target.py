@@ -42,10 +42,6 @@ class Target:
     def is_emulated(self) -> bool:
         return self.kind != self.device.type
 
-    @property
-    def is_mixed(self) -> bool:
-        return self.precision in _MIXED
-
     def allocated(self, nbytes: int) -> int:
         """What the device's allocator counts for a request of this size."""
         if self.kind == "cpu" or nbytes == 0:
@@ -61,7 +57,8 @@ class Target:
         before = torch.get_default_dtype()
         torch.set_default_dtype(_TRUE.get(self.precision, before))
         try:
-            with torch.autocast(self.device.type, _MIXED.get(self.precision), enabled=self.is_mixed):
+            # As in Lightning, autocast does not cache its copies of the weights.
+            with torch.autocast(self.device.type, _MIXED.get(self.precision), self.precision in _MIXED, False):
                 yield
         finally:
             torch.set_default_dtype(before)

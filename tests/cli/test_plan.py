@@ -1,0 +1,246 @@
+import gc
+import json
+import os
+import resource
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+from torch import nn
+from torch.utils.data import DataLoader
+
+from lightning_swap.cli.errors import DEBUG_VARIABLE
+from lightning_swap.cli.plan import plot
+from lightning_swap.cli.plan.batches import batches_of
+from lightning_swap.cli.plan.empty_model import empty_parameters
+from lightning_swap.cli.swap_cli import SwapCLI
+from tests.cli.support import DATA, EXAMPLE_PRESETS, MODEL, QUIET, Rows, Stack, write
+from tests.support import processes, simulated_npu
+
+KIB = 1024
+# 1 MiB of weights, and about a third of that in activations for each sample.
+RUN = [MODEL, DATA, *QUIET, "--model.width=256", "--model.layers=4", "--data.width=256", "--data.rows=64"]
+RUN += ["--data.samples=16", "--trainer.max_steps=2", "--trainer.num_sanity_val_steps=0", "--seed_everything=1"]
+RUN += ["--trainer.logger=false", "--trainer.enable_checkpointing=false"]
+NPU = ["--trainer.accelerator=npu", "--trainer.devices=1", "--headroom=0"]
+
+
+class FitOnly(SwapCLI):
+    @staticmethod
+    def subcommands():
+        return {"fit": SwapCLI.subcommands()["fit"]}
+
+
+def plan(*arguments):
+    return FitOnly(args=["plan", *arguments])
+
+
+@pytest.fixture
+def plan_as_json(capsys):
+    def run(*arguments):
+        plan(*arguments, "--json")
+        return json.loads(capsys.readouterr().out)
+
+    return run
+
+
+def train_under_caps(device, runs):
+    """Each run's peak, or None if it ran out of memory."""
+    os.environ[DEBUG_VARIABLE] = "1"
+    peaks = []
+    for path, cap in runs:
+        gc.collect()
+        left_over = device.allocated
+        device.cap = left_over + cap
+        device.reset_peak()
+        try:
+            assert FitOnly(args=["fit", "--config", path]).trainer.global_step == 2
+            peaks.append(device.peak - left_over)
+        except torch.OutOfMemoryError:
+            peaks.append(None)
+    return peaks
+
+
+def test_the_top_plan_trains_under_the_cap_and_one_that_swaps_less_does_not(plan_as_json):
+    runs, tops = [], []
+    for cap in (4500 * KIB, 4000 * KIB, 3400 * KIB, 2900 * KIB, 2200 * KIB):
+        answer = plan_as_json(*RUN, *NPU, f"--memory={cap}B", f"--output={cap}.yaml")
+        top, *others = answer["candidates"]
+        swapping_less = [each for each in others if each["swapped_bytes"] < top["swapped_bytes"]]
+        assert not any(each["fits"] for each in swapping_less)
+        assert top["micro_batch_size"] * top["accumulate_grad_batches"] == 4
+        nearest = min(swapping_less, key=lambda each: each["peak_bytes"])
+        runs += [(f"{cap}.yaml", cap), (write(f"{cap}-less.yaml", yaml.safe_dump(nearest["config"])), cap)]
+        tops.append(top)
+    peaks = simulated_npu.run(train_under_caps, runs)
+    assert peaks[1::2] == [None] * 5
+    assert peaks[::2] == [pytest.approx(top["peak_bytes"], rel=0.02) for top in tops]
+    assert len({(top["resident_fraction"], top["swap_gradients"]) for top in tops}) == 5 and tops[-1]["swap_gradients"]
+
+
+def test_the_table_the_progress_bar_the_plot_and_the_config(capsys, monkeypatch):
+    figures = []
+    monkeypatch.setattr(plot, "new_figure", lambda path, new=plot.new_figure: figures.append(new(path)) or figures[0])
+    plan(
+        *RUN,
+        "--trainer.accelerator=gpu",
+        "--trainer.limit_val_batches=1",
+        "--memory",
+        "4 MB",
+        "--plot",
+        "--output=a.yaml",
+    )
+    printed, progress = capsys.readouterr()
+    assert "Stack on 1 x cuda, 32-true\nBudget: 3.6 MiB a device (4.0 MiB less 409.6 KiB of headroom)" in printed
+    assert all(word in printed for word in ("Device", "Host", "Disk", "% resident", "no: device", "fused", "foreach"))
+    assert "Tracing a micro-batch of 1" in progress and "%|" in progress and "GPU available" not in progress
+
+    assert Path("plan.png").read_bytes().startswith(b"\x89PNG")
+    (axes,) = figures[0].axes
+    labels = [text.get_text() for text in axes.get_legend().get_texts()]
+    assert {"budget, 3.6 MiB", "weights", "gradients", "optimizer state", "activations"} < set(labels)
+    (budget_line,) = (line for line in axes.lines if line.get_label().startswith("budget"))
+    assert budget_line.get_ydata()[0] == pytest.approx(3.6)
+
+    config = yaml.safe_load(Path("a.yaml").read_text())
+    assert repr((config["seed_everything"], config["trainer"]["limit_val_batches"])) == "(1, 1)"
+
+
+def test_when_nothing_fits_it_says_what_dominates_and_what_would_help(capsys):
+    with pytest.raises(SystemExit, match="1"):
+        plan(*RUN, *NPU, "--memory=1200KiB", "--output", write("kept.yaml", "as it was"))
+    printed = capsys.readouterr().out
+    assert "Nothing fits." in printed and "What dominates: weights 1.0 MiB" in printed
+    assert "Recompute each of the 4 layers" in printed and "Shard the weights over" in printed
+    assert "2 pipeline stages" in printed and ", fits." in printed
+    assert Path("kept.yaml").read_text() == "as it was"
+
+
+def test_the_users_own_choices_are_kept(plan_as_json):
+    own = ["--trainer.strategy.swap_dir=fast", "--trainer.strategy.find_unused_parameters=true", "--preset=balanced"]
+    answer = plan_as_json(*RUN, *NPU, *own, "--trainer.devices=0,1", "--trainer.num_nodes=2", "--memory=3900KiB")
+    top = answer["candidates"][0]
+    arguments = top["config"]["trainer"]["strategy"]["init_args"]
+    assert (answer["devices"], answer["num_nodes"]) == (2, 2)
+    assert top["fits"] and top["disk_bytes"] > 0 and top["sharding"] == "zero"
+    assert (arguments["swap_dir"], arguments["overlap"], arguments["find_unused_parameters"]) == ("fast", True, True)
+
+
+def fit_from(path):
+    strategy = FitOnly(args=["fit", "--config", path]).trainer.strategy
+    return type(strategy).__name__, [type(each).__name__ for each in strategy.model.blocks]
+
+
+def test_a_model_that_can_shard_itself_gets_a_plan_for_that_which_runs(plan_as_json):
+    example = ["--presets", EXAMPLE_PRESETS, "--preset=two-ranks", *QUIET, "--model.context=8", "--model.layers=8"]
+    example += ["--model.width=64", "--data.sequence_length=8", "--data.batch_size=1", "--data.num_workers=0"]
+    example += ["--trainer.max_steps=1", "--trainer.num_sanity_val_steps=0"]
+    top = plan_as_json(*example, "--memory=4.8MiB", "--headroom=0", "--output=best.yaml")["candidates"][0]
+    assert (top["sharding"], top["swap_to"]) == ("fsdp", "none")
+    assert processes.run_on_ranks(2, fit_from, "best.yaml") == [("SwapModelParallelStrategy", ["FSDPBlock"] * 8)] * 2
+
+
+class OwnData(Stack):
+    def __init__(self, examples: int = 4):
+        super().__init__()
+        self.examples = examples
+
+    def train_dataloader(self):
+        print("not part of the JSON")
+        return DataLoader(torch.ones(8, 8), batch_size=self.examples)
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.SGD(self.parameters(), lr=0.1, momentum=0.9)
+        return [optimizer], [
+            torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, self.trainer.estimated_stepping_batches)
+        ]
+
+
+def test_a_batch_size_under_another_name_is_kept_until_it_is_named(plan_as_json):
+    line = ["--model=tests.cli.test_plan.OwnData", "--trainer.max_epochs=5", "--trainer.accumulate_grad_batches=3"]
+    kept = plan_as_json(*line, "--memory=1g")
+    assert "Name it with --batch-size-key" in kept["assumptions"][-1]
+    assert [(each["micro_batch_size"], each["accumulate_grad_batches"]) for each in kept["candidates"]] == [(4, 3)]
+    config = plan_as_json(*line, "--memory=1g", "--batch-size-key=model.examples")["candidates"][0]["config"]
+    assert (config["model"]["init_args"], config["trainer"]["accumulate_grad_batches"]) == ({"examples": 12}, 1)
+
+
+def test_a_script_can_plan_with_the_optimizer_of_its_command_line(capsys):
+    def peak(optimizer):
+        line = ["plan", "--memory=1g", "--json", "--model.width=256", "--data.width=256", "--data.batch_size=1"]
+        FitOnly(Stack, Rows, args=[*line, f"--optimizer={optimizer}"])
+        return json.loads(capsys.readouterr().out)["candidates"][0]["peak_bytes"]
+
+    weights = 2 * 256 * 257 * 4
+    assert peak("SGD") < 2.1 * weights < 4 * weights < peak("Adam")
+
+
+class Untraceable(Stack):
+    def training_step(self, rows, batch_idx):
+        return self(torch.from_numpy(self(rows).detach().numpy())).sum() + undefined_name  # noqa: F821
+
+
+@pytest.mark.parametrize(
+    ("line", "status", "expected"),
+    [
+        ("", 2, "plan needs the memory of one device"),
+        ("--memory 80", 2, "'80' is ambiguous without a unit"),
+        ("--memory 1g --headroom 2g", 2, "leaves nothing"),
+        ("--memory 1g --output no/folder.yaml", 2, "cannot be written"),
+        ("--memory 1g --plot a.text", 2, "no known picture format"),
+        ("--memory 1g --host-memroy 1g", 2, "Did you mean 'host-memory'?"),
+        ("--memory 1g --trainer.accelerator tpu", 2, "Cannot plan for 'tpu'"),
+        ("--memory 1g --batch-size-key data.batch", 2, "Did you mean 'data.batch_size'?"),
+        ("--memory 1g --data null", 2, "no training data"),
+        ("--memory 1g --model tests.cli.test_plan.Untraceable", 1, "could not be traced"),
+    ],
+)
+def test_what_cannot_be_planned_is_refused(refusal, line, status, expected):
+    assert expected in refusal(MODEL, DATA, *line.split(), status=status, through=plan)
+
+
+def test_a_missing_matplotlib_names_its_install_command(refusal, monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
+    assert "pip install matplotlib" in refusal(MODEL, DATA, "--memory=1g", "--plot", through=plan)
+
+
+class Huge(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.filled = nn.Parameter(torch.randn(2**14, 2**14))
+        self.layer = nn.Linear(2**14, 2**14)
+        self.tied = self.tied_again = nn.Parameter(torch.ones(3))
+        self.register_buffer("table", torch.arange(4.0))
+
+
+def build_huge():
+    with empty_parameters():
+        model, data = Huge(), torch.zeros(2**22)
+    assert all(parameter.is_meta for parameter in model.parameters()) and model.tied is model.tied_again
+    assert model.table.tolist() == [0, 1, 2, 3] and not data.is_meta and not nn.Linear(1, 1).weight.is_meta
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else KIB)
+
+
+def test_the_model_is_built_without_its_weights():
+    assert processes.run_in_process(build_huge) < 2**30  # each of its matrices alone takes that
+
+
+def test_a_pretrained_model_is_built_from_its_config_alone():
+    transformers = pytest.importorskip("transformers")
+    transformers.GPT2Config(n_layer=1, n_embd=8, n_head=1, vocab_size=16).save_pretrained("no-weights")
+    with empty_parameters():
+        model = transformers.GPT2LMHeadModel.from_pretrained("no-weights", dtype=torch.bfloat16, n_layer=2)
+    assert len(model.transformer.h) == 2 and model.lm_head.weight is model.transformer.wte.weight
+    assert {(parameter.device.type, parameter.dtype) for parameter in model.parameters()} == {("meta", torch.bfloat16)}
+    with pytest.raises(OSError, match="no file named"):
+        transformers.GPT2LMHeadModel.from_pretrained("no-weights")
+
+
+def test_a_batch_is_padded_to_the_longest_of_the_first_samples():
+    samples = [torch.ones(length) for length in (2, 9, 3)]
+    batches = batches_of(DataLoader(samples, batch_size=1, collate_fn=nn.utils.rnn.pad_sequence))
+    assert batches.of_size(5).shape == (9, 5)
+    combined = batches_of({"a": DataLoader(samples), "b": DataLoader(samples[1:])})
+    assert combined.size is None and combined.of_size(1)["b"].shape == (1, 9)

@@ -1,0 +1,66 @@
+"""Available memory, from files as Linux writes them."""
+
+import pytest
+import torch
+
+from lightning_swap.analysis.memory import budget
+
+CPU = torch.device("cpu")
+MIB = 2**20
+
+
+@pytest.fixture
+def system(tmp_path, monkeypatch):
+    monkeypatch.setattr(budget, "PROC", tmp_path / "proc")
+    monkeypatch.setattr(budget, "CGROUPS", tmp_path / "cgroup")
+
+    def write(files):
+        for name, text in {"proc/meminfo": "MemTotal: 2048000 kB\nMemAvailable:  1024000 kB", **files}.items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(f"{text}\n")
+
+    return write
+
+
+def test_free_memory_is_shared_and_held_memory_is_not(system):
+    system({})
+    assert budget.available_bytes(CPU, held=7, sharers=2) == 500 * MIB + 7
+
+
+def test_the_tightest_cgroup_above_counts_and_its_cache_is_free(system):
+    system(
+        {
+            "proc/self/cgroup": "0::/job/step",
+            "cgroup/job/step/memory.max": "max",
+            "cgroup/job/step/memory.current": MIB,
+            "cgroup/job/memory.max": 100 * MIB,
+            "cgroup/job/memory.current": 60 * MIB,
+            "cgroup/job/memory.stat": f"anon 5\ninactive_file {10 * MIB}",
+        }
+    )
+    assert budget.available_bytes(CPU, held=0) == 50 * MIB
+
+
+def test_a_container_on_cgroup_v1_sees_its_own_group_at_the_root(system):
+    system(
+        {
+            "proc/self/cgroup": "5:cpu,cpuacct:/docker/a\n4:memory:/docker/a",
+            "cgroup/memory/memory.limit_in_bytes": 100 * MIB,
+            "cgroup/memory/memory.usage_in_bytes": 30 * MIB,
+        }
+    )
+    assert budget.available_bytes(CPU, held=0) == 70 * MIB
+
+
+def test_the_meter_ignores_an_earlier_peak_but_takes_a_new_one(system):
+    def status(now, highest):
+        system({"proc/self/status": f"VmHWM:\t{highest} kB\nVmRSS:\t{now} kB"})
+
+    status(100, 900)
+    meter = budget.PeakMeter(CPU, held=5)
+    status(300, 900)
+    meter.sample()
+    status(150, 900)
+    assert meter.peak_bytes() == 200 * 1024 + 5
+    status(150, 1000)
+    assert meter.peak_bytes() == 900 * 1024 + 5
