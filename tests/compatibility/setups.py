@@ -1,0 +1,49 @@
+"""The matrix's columns: combinations of options, on one device and on two ranks."""
+
+import itertools
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Setup:
+    ranks: int = 1
+    sharding: str = "zero"
+    swap_gradients: bool = False
+    overlap: bool = False
+    resident_fraction: float = 0.0
+    master_weights: str = "auto"
+    """Any other value trains in bf16-true."""
+
+    @property
+    def options(self):
+        return {name: value for name, value in vars(self).items() if name != "ranks"}
+
+    @property
+    def tags(self):
+        """What a case can be refused for."""
+        flags = {name for name in ("swap_gradients", "overlap") if getattr(self, name)}
+        return {"any", *flags, *([self.sharding] if self.ranks > 1 else [])}
+
+    def __str__(self):
+        words = ["one" if self.ranks == 1 else f"two_{self.sharding}"]
+        words += [name for name in ("swap_gradients", "overlap", "resident_fraction") if getattr(self, name)]
+        return "+".join(words + ([] if self.master_weights == "auto" else [self.master_weights]))
+
+
+OFF_ON = (False, True)
+ONE_DEVICE = [Setup(1, "zero", *values) for values in itertools.product(OFF_ON, OFF_ON, (0.0, 0.5))]
+TWO_RANKS = [
+    *(Setup(2, "zero", False, *values) for values in itertools.product(OFF_ON, (0.0, 0.5))),
+    Setup(2, "none"),
+    Setup(2, "none", overlap=True, resident_fraction=0.5),
+    Setup(2, "oss"),
+    Setup(2, "oss", resident_fraction=0.5),
+]
+WITH_MASTERS = [
+    Setup(master_weights="fp32"),
+    Setup(master_weights="remainder"),
+    Setup(swap_gradients=True, overlap=True, resident_fraction=0.5, master_weights="remainder"),
+    Setup(2, overlap=True, resident_fraction=0.5, master_weights="remainder"),
+    Setup(2, "oss", master_weights="remainder"),
+]
+SETUPS = ONE_DEVICE + TWO_RANKS + WITH_MASTERS

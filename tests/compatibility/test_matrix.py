@@ -1,0 +1,72 @@
+"""Whatever works under Lightning's own strategy gives the same bits under ours, or is refused by name."""
+
+import functools
+import re
+import zlib
+from collections import Counter
+
+import pytest
+
+from tests.compatibility.cases import CASES, run_case
+from tests.compatibility.comparing import assert_same
+from tests.compatibility.rank_pair import RankPair
+from tests.compatibility.runs import outcome
+from tests.compatibility.setups import SETUPS, Setup
+from tests.support.processes import ProcessFailed
+
+
+def spread(case):
+    """For the default run: all options at once on one device, and one more set-up, which differs from case to case."""
+    chosen = [Setup(swap_gradients=True, overlap=True)]
+    others = [setup for setup in SETUPS if case.applies_to(setup) and setup not in chosen]
+    others = [setup for setup in others if setup.ranks == 2 or setup.master_weights != "auto"] or others
+    return [*chosen, others[zlib.crc32(case.name.encode()) % len(others)]]
+
+
+def cells():
+    for case in CASES.values():
+        for setup in filter(case.applies_to, SETUPS):
+            marks = [] if setup in spread(case) else [pytest.mark.long]
+            yield pytest.param(case, setup, id=f"{case.name}-{setup}", marks=marks)
+
+
+@pytest.fixture(scope="module")
+def outcomes(tmp_path_factory):
+    """Gives each rank's outcome of a case. The references are kept."""
+    pair = RankPair()
+
+    def run(name, setup, is_reference):
+        arguments = functools.partial(run_case, name), setup, is_reference, tmp_path_factory.mktemp(name)
+        results = [outcome(*arguments)] if setup.ranks == 1 else pair.run(outcome, *arguments)
+        if any(isinstance(result, ProcessFailed) for result in results):
+            raise ProcessFailed("\n".join(map(str, results)))
+        return results
+
+    yield functools.lru_cache(len(SETUPS))(run)
+    pair.stop()
+
+
+@pytest.mark.parametrize(("case", "setup"), list(cells()))
+def test_parity(case, setup, outcomes):
+    expected = outcomes(case.name, Setup(setup.ranks, master_weights=setup.master_weights), True)
+    if message := case.refusal(setup):
+        with pytest.raises(Exception, match=message) as refusal:
+            outcomes(case.name, setup, False)
+        if setup.ranks > 1:
+            assert len(re.findall(rf"^[\w.]+: .*{message}", str(refusal.value), re.MULTILINE)) == setup.ranks
+        return
+
+    actual = outcomes(case.name, setup, False)
+    for rank in range(setup.ranks):
+        assert expected[rank][0]["fits"]
+        assert_same(actual[rank][0], expected[rank][0], f"rank {rank}")
+    assert_options_took_effect(case, setup, sum((evidence for _, evidence in actual), Counter()))
+
+
+def assert_options_took_effect(case, setup, evidence):
+    assert not evidence["unswapped_optimizers"]
+    assert evidence["bytes_read"] and evidence["bytes_written"]
+    signs = {"swap_gradients": "swapped_gradients", "overlap": "seconds_stalled", "resident_fraction": "resident_bytes"}
+    for option, sign in signs.items():
+        if option not in case.idle:
+            assert bool(evidence[sign]) == bool(getattr(setup, option)), option
