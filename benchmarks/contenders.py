@@ -1,0 +1,170 @@
+"""Trains the reference model one way, and prints the figures. `case.measure` starts this in a fresh process."""
+
+import json
+import sys
+import tempfile
+from typing import Any
+
+import lightning as L
+import torch
+from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
+from torch import Tensor, nn
+from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.utils.data import DataLoader
+
+import lightning_swap
+from benchmarks.case import RESULT, WIDTH, Case
+from benchmarks.meter import Meter
+
+ADAMW: dict[str, Any] = {"lr": 1e-4, "fused": True}
+
+
+def layer() -> nn.Module:
+    return nn.Sequential(nn.Linear(WIDTH, WIDTH, bias=False), nn.LayerNorm(WIDTH, elementwise_affine=False))
+
+
+def loss_of(model: Any, batch: Tensor) -> Tensor:
+    return (model(batch) - batch).pow(2).mean()
+
+
+class Reference(L.LightningModule):
+    def __init__(self, case: Case, meter: Meter) -> None:
+        super().__init__()
+        self.case, self.meter = case, meter
+        self.layers = nn.Sequential()
+
+    def configure_model(self) -> None:
+        for _ in range(self.case.layers - len(self.layers)):
+            self.layers.append(layer())
+            if "fsdp2" in self.case.contender:
+                offload = {"offload_policy": CPUOffloadPolicy()} if self.case.contender == "fsdp2_offload" else {}
+                fully_shard(
+                    self.layers[-1], mesh=self.device_mesh["data_parallel"], reshard_after_forward=True, **offload
+                )
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        if self.case.contender == "zero_redundancy":
+            return ZeroRedundancyOptimizer(self.parameters(), torch.optim.AdamW, **ADAMW)
+        if self.case.contender == "torchao":
+            from torchao.optim import CPUOffloadOptimizer
+
+            return CPUOffloadOptimizer(list(self.parameters()), torch.optim.AdamW, **ADAMW)
+        return torch.optim.AdamW(self.parameters(), **ADAMW)
+
+    def training_step(self, batch: Tensor) -> Tensor:
+        return loss_of(self.layers, batch)
+
+    def on_train_batch_start(self, *_: Any) -> None:
+        self.meter.mark("start")
+
+    def on_before_backward(self, *_: Any) -> None:
+        self.meter.mark("backward")
+
+    def on_before_optimizer_step(self, *_: Any) -> None:
+        self.meter.mark("update")
+
+    def on_train_batch_end(self, *_: Any) -> None:
+        self.meter.mark("end")
+
+
+def strategy_for(case: Case) -> Any:
+    if case.contender == "swap":
+        return lightning_swap.SwapStrategy(**case.options)
+    if case.contender == "swap_fsdp2":
+        return lightning_swap.SwapModelParallelStrategy(
+            data_parallel_size=case.ranks, tensor_parallel_size=1, **case.options
+        )
+    if "fsdp2" in case.contender:
+        return ModelParallelStrategy(data_parallel_size=case.ranks, tensor_parallel_size=1)
+    if case.accelerator == "npu":
+        return "npu"
+    return DDPStrategy(gradient_as_bucket_view=True) if case.ranks > 1 else "auto"
+
+
+def train_with_lightning(case: Case, meter: Meter) -> None:
+    trainer = L.Trainer(
+        strategy=strategy_for(case),
+        accelerator=case.accelerator,
+        devices=case.ranks,
+        precision=case.precision,
+        gradient_clip_val=0.01 if case.clip else None,
+        max_epochs=2 if case.resume_from else 1,
+        logger=False,
+        enable_checkpointing=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+    )
+    data = DataLoader(torch.randn(case.steps * case.batch * case.ranks, WIDTH), batch_size=case.batch)
+    trainer.fit(Reference(case, meter), data, ckpt_path=case.resume_from)
+    for engine in getattr(trainer.strategy, "engines", []):
+        meter.extra["buffer_bytes"] = engine.shelf.layout.buffer_bytes
+    if case.save_to:
+        started = meter.now()
+        trainer.save_checkpoint(case.save_to)
+        meter.extra["save"] = meter.now() - started
+
+
+def train_with_fairscale(case: Case, meter: Meter) -> None:
+    """By hand, since Lightning has no strategy for it, and with the settings that make it train right."""
+    from fairscale.nn import ShardedDataParallel
+    from fairscale.optim import OSS
+
+    torch.distributed.init_process_group()
+    device = torch.device(case.accelerator, torch.distributed.get_rank() if case.accelerator != "cpu" else None)
+    model = nn.Sequential(*(layer() for _ in range(case.layers))).to(device)
+    optimizer = OSS(model.parameters(), torch.optim.AdamW, **ADAMW)
+    model = ShardedDataParallel(model, optimizer, reduce_buffer_size=0)
+    for batch in torch.randn(case.steps, case.batch, WIDTH, device=device):
+        meter.mark("start")
+        optimizer.zero_grad()
+        loss_of(model, batch).backward()
+        meter.mark("update")
+        optimizer.step()
+        meter.mark("end")
+
+
+def train_with_deepspeed(case: Case, meter: Meter) -> None:
+    """ZeRO-3 with the optimizer's state on disk. By hand, since Lightning's strategy refuses a CPU."""
+    import deepspeed
+
+    deepspeed.init_distributed("gloo" if case.accelerator == "cpu" else None)
+    model = nn.Sequential(*(layer() for _ in range(case.layers)))
+    sizes = ("sub_group_size", "reduce_bucket_size", "stage3_prefetch_bucket_size")
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
+        zero = {
+            "stage": 3,
+            "offload_optimizer": {"device": "nvme", "nvme_path": folder},
+            **dict.fromkeys(sizes, 2_000_000),
+        }
+        config = {
+            "train_micro_batch_size_per_gpu": case.batch,
+            "gradient_clipping": 0.0,
+            "optimizer": {"type": "AdamW", "params": {"lr": ADAMW["lr"]}},
+            "zero_optimization": {**zero, "stage3_max_live_parameters": 4_000_000, "stage3_max_reuse_distance": 0},
+        }
+        engine, *_ = deepspeed.initialize(model=model, model_parameters=model.parameters(), config=config)
+        for batch in torch.randn(case.steps, case.batch, WIDTH, device=engine.device):
+            meter.mark("start")
+            engine.backward(loss_of(engine, batch))
+            meter.mark("update")
+            engine.step()
+            meter.mark("end")
+
+
+def main() -> None:
+    case = Case(**json.loads(sys.argv[1]))
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    if case.contender in ("deepspeed", "fairscale", "torchao"):
+        __import__(case.contender)  # before the baseline is taken
+    meter = Meter(case.parameters, case.accelerator)
+    by_hand = {"deepspeed": train_with_deepspeed, "fairscale": train_with_fairscale}
+    by_hand.get(case.contender, train_with_lightning)(case, meter)
+    print(RESULT + json.dumps(meter.figures()), flush=True)
+    if torch.distributed.is_initialized():
+        torch.distributed.barrier()
+
+
+if __name__ == "__main__":
+    main()
