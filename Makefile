@@ -28,5 +28,11 @@ test-long: $(READY)
 test-hardware:
 	$(PYTHON) -m pytest -m hardware
 
+demo: $(READY)
+	$(BIN)/python -m examples.demo $(if $(TEXT),--text "$(TEXT)")
+
+benchmarks: $(READY)
+	$(BIN)/python -m benchmarks --write $(if $(DEEPSPEED),--deepspeed "$(DEEPSPEED)")
+
 check-npu-api: $(READY)
 	$(BIN)/python -m tests.npu.check_api

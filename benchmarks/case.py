@@ -40,7 +40,7 @@ def measure(case: Case, python: str = sys.executable) -> dict[str, float]:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     shared = {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "WORLD_SIZE": str(case.ranks)}
-    shared.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+    shared.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), DS_ACCELERATOR=case.accelerator)
     shared["PATH"] = f"{Path(python).parent}{os.pathsep}{shared['PATH']}"
     if case.tuned_allocator:
         shared["MALLOC_MMAP_THRESHOLD_"] = "131072"

@@ -1,27 +1,23 @@
-"""The memory forecast against real peaks, as Markdown tables: `python -m benchmarks.forecast`.
+"""The memory forecast against real peaks. On a real accelerator, the truth is its allocator's own peak."""
 
-With `--accelerator cuda` or `npu`, the cases run on that real device, against its allocator's own peak.
-"""
-
-import argparse
 import contextlib
 import copy
 import dataclasses
 import io
 import json
 import logging
-import os
 import resource
 import subprocess
 import sys
 import time
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch._subclasses.fake_tensor import FakeCopyMode, FakeTensorMode
 from torch.distributed._tools.mem_tracker import MemTracker
 
+from benchmarks.tables import table
 from lightning_swap import SwapStrategy
 from lightning_swap.analysis.memory import estimate_memory
 from lightning_swap.optim.units import format_bytes
@@ -167,7 +163,7 @@ def forecast_large_model(model_type: str) -> None:
 
 def large_rows(misses: list[str]) -> Iterator[list[str]]:
     for name, model_type in LARGE_MODELS.items():
-        command = [sys.executable, "-m", "benchmarks.forecast", "--large-model", model_type]
+        command = [sys.executable, "-m", "benchmarks.forecast", model_type]
         started = time.perf_counter()
         output = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
         whole = time.perf_counter() - started
@@ -180,47 +176,33 @@ def error(forecast: int, peak: int) -> str:
     return f"{round(forecast / peak - 1, 4) or 0:+.2%}"
 
 
-def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    print(f"| {' | '.join(header)} |\n|{'---|' * len(header)}")
-    for row in rows:
-        print(f"| {' | '.join(row)} |", flush=True)
-    print()
-
-
 def cases_on(accelerator: str) -> list[Case]:
     count = torch.get_device_module(accelerator).device_count()
     cases = [dataclasses.replace(case, device=accelerator) for case in CASES if case.ranks <= count]
     return [case for case in cases if not (accelerator == "npu" and case.precision == "64-true")]
 
 
-def main() -> int:
-    tables = ("cases", "stages", "large")
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--accelerator", choices=("cuda", "npu"), help="a real device to run the cases on")
-    parser.add_argument("--tables", nargs="+", choices=tables, default=tables)
-    parser.add_argument("--large-model", help=argparse.SUPPRESS)
-    arguments = parser.parse_args()
-    if arguments.large_model:
-        forecast_large_model(arguments.large_model)
-        return 0
-    accelerator = arguments.accelerator
-    if accelerator and not (hasattr(torch, accelerator) and getattr(torch, accelerator).is_available()):
-        parser.error(f"this machine has no {accelerator} device. Leave --accelerator out.")
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
+def accuracy(accelerator: str) -> str:
     preloaded = ["torch._dynamo", "tests.forecast.truth", "transformers.models.llama.modeling_llama"]
     processes.CONTEXT.set_forkserver_preload(preloaded)
-    misses: list[str] = []
-    if "cases" in arguments.tables:
-        header = ("Model", "Batch", "Device", "Precision", "Optimizer", "Set-up", "Real peak", "Error", "MemTracker")
-        print_table(header, case_rows(cases_on(accelerator) if accelerator else CASES, bool(accelerator), misses))
-    if "stages" in arguments.tables:
-        print_table(("Blocks", "Micro-batches", "Stage 0", "Error", "Stage 1", "Error"), stage_rows(misses))
-    if "large" in arguments.tables:
-        print_table(("Model", "Forecast", "Time", "With start-up", "Peak memory of the process"), large_rows(misses))
-    for miss in misses:
-        print(f"Outside its target: {miss}")
-    return 1 if misses else 0
+    is_real, misses = accelerator != "cpu", []
+    header = ("Model", "Batch", "Device", "Precision", "Optimizer", "Set-up", "Real peak", "Error", "MemTracker")
+    return _with_misses(table(header, case_rows(cases_on(accelerator) if is_real else CASES, is_real, misses)), misses)
+
+
+def pipeline_stages() -> str:
+    header, misses = ("Blocks", "Micro-batches", "Stage 0", "Error", "Stage 1", "Error"), []
+    return _with_misses(table(header, stage_rows(misses)), misses)
+
+
+def large_models() -> str:
+    header, misses = ("Model", "Forecast", "Time", "With start-up", "Peak memory of the process"), []
+    return _with_misses(table(header, large_rows(misses)), misses)
+
+
+def _with_misses(text: str, misses: list[str]) -> str:
+    return "\n\n".join([text, *(f"Outside its target: {miss}." for miss in misses)])
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    forecast_large_model(sys.argv[1])

@@ -1,4 +1,4 @@
-"""Time and memory of `lightning-swap plan` for Mixtral-8x7B on 8 x 80 GiB: `python -m benchmarks.planner`.
+"""Time and memory of `lightning-swap plan` for Mixtral-8x7B on 8 x 80 GiB.
 
 The whole command is measured, imports included, in a fresh process. Nothing is downloaded: the model is built from
 transformers' default `MixtralConfig`, which is the 8x7B.
@@ -12,8 +12,7 @@ import tempfile
 import time
 from pathlib import Path
 
-TARGET_SECONDS = 60
-TARGET_BYTES = 1.5e9
+from benchmarks.tables import table
 
 ARGUMENTS = [
     "--model=examples.fine_tuning.CausalLM",
@@ -29,28 +28,16 @@ ARGUMENTS = [
 ]
 
 
-def measure(*extra: str) -> tuple[str, float, int]:
-    """What the command prints, its seconds, and its peak resident bytes."""
+def mixtral() -> str:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps({"model_type": "mixtral"}))
-        command = [sys.executable, "-m", "lightning_swap", "plan", *ARGUMENTS, f"--model.name={folder}", *extra]
+        command = [sys.executable, "-m", "lightning_swap", "plan", *ARGUMENTS, f"--model.name={folder}"]
         start = time.perf_counter()
         with subprocess.Popen(command, cwd=Path(__file__).parents[1], stdout=subprocess.PIPE, text=True) as process:
             printed = process.stdout.read()
             _, status, usage = os.wait4(process.pid, 0)
         seconds = time.perf_counter() - start
     if status:
-        raise SystemExit(f"{printed}\nThe planner failed, or found nothing that fits.")
-    return printed, seconds, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-
-
-def main() -> None:
-    printed, seconds, peak = measure(*sys.argv[1:])
-    print(printed)
-    print("| Planning Mixtral-8x7B for 8 × 80 GiB, on a CPU | Measured | Target |\n|---|---|---|")
-    print(f"| Time | {seconds:.0f} s | under {TARGET_SECONDS} s |")
-    print(f"| Peak resident memory | {peak / 1e9:.2f} GB | under {TARGET_BYTES / 1e9} GB |")
-
-
-if __name__ == "__main__":
-    main()
+        raise RuntimeError(f"{printed}\nThe planner failed, or found nothing that fits.")
+    row = ["Mixtral-8x7B on 8 × 80 GiB", f"{seconds:.0f} s", f"{usage.ru_maxrss * 1024 / 1e9:.2f} GB"]
+    return table(("Plan", "Time", "Peak memory of the process"), [row])
