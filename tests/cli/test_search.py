@@ -33,7 +33,7 @@ def test_two_traces_model_the_other_sizes(swap):
     peaks.trace(1)
     peaks.trace(2)
     for size in (4, 12, 24):
-        assert peaks.peak_bytes(setting, size) == pytest.approx(true_peak(JOB, setting, size), rel=0.05)
+        assert peaks.peak_bytes(setting, size) == pytest.approx(true_peak(JOB, setting, size), rel=0.01)
 
 
 @pytest.mark.parametrize("mebibytes", [40, 22, 15, 10.5, 7])
@@ -55,7 +55,7 @@ def test_host_and_disk_budgets_are_for_a_whole_node():
     job = dataclasses.replace(JOB, samples_per_step=1, micro_batch_sizes=(1,), devices=2, nodes=2)
 
     def search(**limits):
-        return Search(job, Budget(device=int(13.2 * MIB), **limits), trace)
+        return Search(job, Budget(device=int(10.5 * MIB), **limits), trace)
 
     free = search().run()[0]
     one_rank = trace(1).estimate(job.setup(free.setting, 1))
@@ -77,3 +77,19 @@ def test_remainders_are_chosen_only_where_master_weights_were_left_open(given, c
     job = dataclasses.replace(JOB, samples_per_step=1, micro_batch_sizes=(1,), has_bf16_weights=True, swap=swap)
     best = Search(job, Budget(device=7 * MIB), lambda size: trace(size, "bf16-true")).run()[0]
     assert best.fits and best.setting.swap.master_weights == chosen
+
+
+def test_when_nothing_fits_the_nearest_has_the_micro_batch_that_needs_least():
+    @functools.cache
+    def trace_one_row(size):
+        with torch.device("meta"):
+            return trace_step(Stack(512, 4), torch.empty(size, 1, 512), device="cuda")
+
+    job = dataclasses.replace(JOB, samples_per_step=4, micro_batch_sizes=(1, 2, 4))
+    search = Search(job, Budget(device=MIB), trace_one_row)
+    candidates = search.run()
+    nearest = advise(search, candidates).nearest
+    for each in candidates:
+        peaks = [trace_one_row(size).estimate(job.setup(each.setting, 4 // size)).peak_bytes for size in (1, 4)]
+        assert each.peak_bytes == min(peaks)
+    assert nearest.is_traced and 4 in {each.micro_batch_size for each in candidates}

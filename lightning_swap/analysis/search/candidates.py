@@ -57,7 +57,7 @@ class Job:
 
 @dataclass(frozen=True, kw_only=True)
 class Candidate:
-    """A setting at the largest micro-batch that fits, or else at the smallest."""
+    """A setting at the largest micro-batch that fits, or else at the one that needs least."""
 
     setting: Setting
     micro_batch_size: int

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from lightning_swap.analysis.memory import MemoryEstimate, StepTrace
 from lightning_swap.analysis.memory.replay.loop import MOST_BATCHES
+from lightning_swap.analysis.memory.result import Moment
 from lightning_swap.analysis.search.candidates import Job, Setting
 from lightning_swap.optim.errors import SwapError
 
@@ -43,7 +44,7 @@ class Peaks:
         """A step's peak is the highest of its moments, each about linear in the size.
 
         Small sizes peak where all gradients are alive, and large ones where all activations are. So the model is the
-        higher of the last traced peak, and the line of the moment that grows fastest.
+        highest of the last traced peak, and of each moment's line through two traces.
         """
         accumulation = self._accumulation(size)
         if size in self.traces:
@@ -51,10 +52,8 @@ class Peaks:
         below = max(traced for traced in self.traces if traced < size)
         above = min((traced for traced in self.traces if traced > size), default=None)
         near, far = sorted(self.traces)[-2:] if above is None else (below, above)
-        (near_dynamic, _), (far_dynamic, far_total) = (
-            _fullest_moment(self._estimate(setting, traced, accumulation)) for traced in (near, far)
-        )
-        line = far_total + (far_dynamic - near_dynamic) * (size - far) // (far - near)
+        pairs = _same_moments(*(self._estimate(setting, traced, accumulation) for traced in (near, far)))
+        line = max(b.total + (_dynamic(b) - _dynamic(a)) * (size - far) // (far - near) for a, b in pairs)
         return max(self._estimate(setting, below, accumulation).peak_bytes, line)
 
     def _accumulation(self, size: int) -> int:
@@ -75,8 +74,20 @@ class Peaks:
         return self._estimates[key]
 
 
-def _fullest_moment(estimate: MemoryEstimate) -> tuple[int, int]:
-    """The most that activations and temporaries take together, and all that is alive then."""
-    moments = (moment for moment in estimate.timeline if moment.phase != "optimizer_step")
-    sizes = ((moment.bytes["activations"] + moment.bytes["temporaries"], moment.total) for moment in moments)
-    return max(sizes, default=(0, estimate.peak_bytes))
+def _same_moments(near: MemoryEstimate, far: MemoryEstimate) -> list[tuple[Moment, Moment]]:
+    """The moments of two sizes in pairs. Where their steps differ in more than size, only the fullest of each."""
+    if list(map(_fixed, near.timeline)) == list(map(_fixed, far.timeline)):
+        return list(zip(near.timeline, far.timeline, strict=True))
+    return [(_fullest(near), _fullest(far))]
+
+
+def _fullest(estimate: MemoryEstimate) -> Moment:
+    return max(estimate.timeline, key=lambda each: (each.phase != "optimizer_step", _dynamic(each), each.total))
+
+
+def _dynamic(moment: Moment) -> int:
+    return moment.bytes["activations"] + moment.bytes["temporaries"]
+
+
+def _fixed(moment: Moment) -> tuple[str, int]:
+    return moment.phase, moment.total - _dynamic(moment)

@@ -51,7 +51,7 @@ class Search:
         while True:
             candidates = self._compare(done, (1 - done) * 2 / 3)
             done += (1 - done) * 2 / 3
-            if (doubtful := self._doubtful_size(candidates[0])) is None:
+            if (doubtful := self._doubtful_size(candidates)) is None:
                 return candidates
             self._trace(doubtful, done)
 
@@ -86,10 +86,12 @@ class Search:
             if largest == self.job.micro_batch_sizes[-1]:
                 return
 
-    def _doubtful_size(self, best: Candidate) -> int | None:
-        """The best plan stands on a trace, and so does the rejection of the next size where that is close."""
+    def _doubtful_size(self, candidates: list[Candidate]) -> int | None:
+        """The best plan stands on a trace. So do a close rejection of the next size, and a "nothing fits"."""
+        best = candidates[0]
         if not best.fits:
-            return None
+            leanest = min(candidates, key=lambda each: each.peak_bytes)
+            return None if leanest.is_traced else leanest.micro_batch_size
         if not best.is_traced:
             return best.micro_batch_size
         larger = next((size for size in self.job.micro_batch_sizes if size > best.micro_batch_size), None)
@@ -154,10 +156,14 @@ class Search:
         sizes = self.job.micro_batch_sizes
         return any(self._peaks.stays_within(self.budget.device, setting, size) for size in (sizes[0], sizes[-1]))
 
+    def _leanest_size(self, setting: Setting) -> int:
+        first, last = self.job.micro_batch_sizes[0], self.job.micro_batch_sizes[-1]
+        return last if self._peaks.stays_within(self._peaks.peak_bytes(setting, first) - 1, setting, last) else first
+
     def _candidate(self, setting: Setting) -> Candidate:
         sizes = self.job.micro_batch_sizes
         fitting = (size for size in reversed(sizes) if self._peaks.stays_within(self.budget.device, setting, size))
-        size = next(fitting) if self._can_fit(setting) else sizes[0]
+        size = next(fitting) if self._can_fit(setting) else self._leanest_size(setting)
         estimate = self._peaks.estimate(setting, size)
         needs = {
             "device": self._peaks.peak_bytes(setting, size),
