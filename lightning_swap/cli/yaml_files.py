@@ -24,6 +24,7 @@ _TAG = "tag:yaml.org,2002:"
 _SCALAR_TAGS = tuple(_TAG + name for name in ("null", "bool", "int", "float", "str"))
 _TOO_DEEP = f"the nesting passes the limit of {MAX_DEPTH} levels. Flatten it."
 _ODD_INDENT = "this line is indented with a no-break space or the like. Type plain spaces."
+_ODD_SPACE = "a no-break space or the like stands beside this value. Type plain spaces, or quote the value."
 _BaseLoader: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
@@ -98,6 +99,7 @@ class _Reader:
         self._constructor = yaml.constructor.SafeConstructor()
 
     def read(self) -> Document:
+        self._check_colons()
         self._check_limits()
         roots = [root for root in yaml.compose_all(self._text, _Loader) if root.tag != _TAG + "null"]
         if len(roots) > 1:
@@ -113,12 +115,20 @@ class _Reader:
             self._refuse(mark, "this line is indented with a tab. YAML allows only spaces.")
         if re.match(r" *[^\S ]", line):
             self._refuse(mark, _ODD_INDENT)
+        if line.lstrip().startswith("```"):
+            self._refuse(mark, "a Markdown code fence is not YAML. Delete the lines that start with ```.")
         if "nesting" in str(error.problem):  # libyaml reads ahead, and may reach its own limit first
             self._refuse(mark, _TOO_DEEP)
         if "escape" in str(error.problem) or "hex" in str(error.problem):
             self._refuse(mark, "a backslash in double quotes starts an escape. Put a Windows path in single quotes.")
         context = f" ({error.context} from line {error.context_mark.line + 1})" if error.context_mark else ""
         self._refuse(mark, f"this is not valid YAML: {error.problem}{context}. Check the indents, colons and quotes.")
+
+    def _check_colons(self) -> None:
+        """YAML would join such a line with the next, and blame that one."""
+        for number, line in enumerate(self._text.splitlines(), 1):
+            if re.match(r"(?:- | )*[\w.+<-]+:[^\S \t]", line):
+                raise UsageError(f"{plain_text(self._source)}, line {number}: {_ODD_SPACE}")
 
     def _check_limits(self) -> None:
         """Works on the stream of events, so nothing is expanded and nothing recurses."""
@@ -185,6 +195,8 @@ class _Reader:
         return merged | own
 
     def _scalar(self, node: yaml.ScalarNode) -> Any:
+        if not node.style and node.value != node.value.strip():
+            self._refuse(node.start_mark, _ODD_SPACE)
         is_number = node.tag in (_TAG + "int", _TAG + "float")
         if node.tag in (_TAG + "timestamp", _TAG + "value") or (is_number and ":" in node.value):
             return node.value  # YAML 1.1 would read the time 1:30:00 as 5400
