@@ -54,6 +54,11 @@ class CommandLine:
                 layers.append(layer.section(subcommand))
         return layers
 
+    def sections(self, name: str) -> list[Document]:
+        """Lowest first."""
+        files = [layer for layer in (*self.presets, *self.configs) if isinstance(layer, Document)]
+        return [file.section(name) for file in files if name in file.values]
+
 
 def _read_config(value: str) -> Document:
     is_inline = value.lstrip().startswith("{") or ": " in value

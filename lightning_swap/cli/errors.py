@@ -18,7 +18,8 @@ DEBUG_VARIABLE = "LIGHTNING_SWAP_DEBUG"
 
 _FRAMEWORK = ("lightning_swap", "lightning", "lightning_fabric", "jsonargparse", "torch", "fsspec", "contextlib")
 _PARSER_NOISE = re.compile(
-    r"Parser key|Does not validate|Subtypes:|Errors:|Given value|Problem with|- Expected a <class '(None|str|list)"
+    r"Parser key|Does not validate|Subtypes:|Errors:|Given value|Problem with|Expected a path but"
+    r"|- Expected a <class '(None|str|list)|Subclass types expect|- a (class path|dict with)"
 )
 
 
@@ -60,6 +61,7 @@ def suggestion(name: str, known: Iterable[str]) -> str:
 def condense(text: str) -> str:
     """The cause alone, from jsonargparse's account of every type that it tried."""
     causes = [line.strip(" -") for line in text.split("\n") if not _PARSER_NOISE.search(line)]
+    causes = [each for each in causes if not each.startswith("Not a valid subclass")] or causes
     cause = "; ".join(dict.fromkeys(filter(None, causes))) or " ".join(text.split())
     cause = re.sub(r"a <class '(.+?)'>", r"\1", cause)
     cause = re.sub(r"a typing.Literal\[(.+?)\]", r"one of \1", cause)
@@ -77,7 +79,8 @@ def _is_mistake(error: Exception, is_building: bool) -> bool:
     if not (origin.line or "").startswith("raise ") or not str(error):
         return False
     is_own_check = isinstance(error, ValueError) and not re.search(r"(site|dist)-packages", origin.filename)
-    if is_building or is_own_check or isinstance(error, OSError):
+    is_refused_argument = isinstance(error, ValueError) and origin.name == "__init__"  # such as a negative lr
+    if is_building or is_own_check or is_refused_argument or isinstance(error, OSError):
         return True
     # Lightning or torch refused a setting. With the user's code on the stack, the traceback is what finds the fault.
     return all(_is_framework(frame) for frame, _ in traceback.walk_tb(error.__traceback__))

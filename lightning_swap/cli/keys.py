@@ -19,6 +19,10 @@ _CLASS_KEYS = ("class_path", "init_args", "dict_kwargs")
 _PARSER_KEY = re.compile(r'Parser key "([^"]+)"')
 _CLASS_PATH = re.compile(r"given class_path '([^']+)'")
 _UNKNOWN = re.compile(r"(?:Option|Key|accept option) '(.+?)'(?: is not (?:accepted|expected)|$)", re.MULTILINE)
+# For `list[Callback] | Callback`, it goes on to try a flag on the base class, and reports that as well.
+_SECOND_ATTEMPT = re.compile(
+    r"^(( *)- Problem with given class_path.*?)\n\2- Problem with .*", re.DOTALL | re.MULTILINE
+)
 
 
 def option_names(parser: ArgumentParser) -> set[str]:
@@ -48,7 +52,7 @@ def refuse_unknown_keys(document: Document, names: set[str]) -> None:
 
 def explain(error: Exception, names: set[str], document: Document | None = None) -> UsageError:
     """The parser's error, with the place in the document that was being applied, and the nearest valid name."""
-    text = str(error)
+    text = _SECOND_ATTEMPT.sub(r"\1", str(error))
     if flag := re.search(r"unrecognized arguments: (\S+)", text):
         name = flag[1].partition("=")[0]
         if not name.startswith("--"):
@@ -56,7 +60,11 @@ def explain(error: Exception, names: set[str], document: Document | None = None)
         return UsageError(f"Unknown option {name!r}. {_nearest_option(name[2:], names)}")
     if re.search(r"arguments are required: (\w+\.)?model$", text):
         return UsageError("Name a model: --model my_module.MyModel, or a --config or --preset that has one.")
-    keys = _PARSER_KEY.findall(text)
+    keys = list(dict.fromkeys(_PARSER_KEY.findall(text)))
+    if keys and (source_file := re.search(r"Expected a path but (\S+)\.py ", text)):
+        module = source_file[1].removeprefix("./").replace("/", ".")
+        cause = f"{keys[0]} takes the import path of a class, not a file. Write {module}.ClassName."
+        return UsageError(plain_text(f"{document.place(_find(document, keys))}: {cause}" if document else cause))
     unknown, classes = _UNKNOWN.search(text), _CLASS_PATH.findall(text)
     if document is not None and keys and (stray := _stray_key(document, keys[0])):
         hint = suggestion(str(stray[-1]), _CLASS_KEYS)
@@ -82,7 +90,7 @@ def _is_option(name: str, names: set[str]) -> bool:
 
 def _nearest_option(name: str, names: set[str]) -> str:
     group, _, leaf = name.rpartition(".")
-    valid = {each for each in names if not each.endswith("+")}
+    valid = {each for each in names if not each.endswith("+") and ":" not in each}
     if moved := sorted(each for each in valid if each.rpartition(".")[2] == leaf):
         return f"Did you mean {moved[0]!r}?"
     siblings = {each.rpartition(".")[2] for each in valid if each.rpartition(".")[0] == group}

@@ -90,6 +90,8 @@ class Layers:
     def parse(self, main_parser: ArgumentParser, subcommand: str | None, other_options: set[str]) -> Namespace:
         """`other_options` were taken off the line before, and serve only to suggest a name."""
         line = [*self._line, self._finish]
+        if any(isinstance(each, str) and each.partition("=")[0].endswith(".help") for each in line):
+            line = [each for each in line if isinstance(each, str)]  # a class's help would take a step as its own
         self._parser.layer_steps = line
         arguments = [each if isinstance(each, str) else f"--{_STEP}={index}" for index, each in enumerate(line)]
         try:
@@ -146,7 +148,7 @@ class Layers:
 
     def _section_file(self, key: str, value: Any, folder: str) -> str | None:
         """The path, where a whole section is given as a file: `--model model.yaml`."""
-        if not self._is_section(key) or not isinstance(value, str) or not value.endswith(_FILE_ENDINGS):
+        if not self._is_section(key) or not isinstance(value, str) or not value.lower().endswith(_FILE_ENDINGS):
             return None
         return value if "://" in value else os.path.join(folder, os.path.expanduser(value))
 

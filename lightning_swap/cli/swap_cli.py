@@ -8,7 +8,7 @@ from typing_extensions import override
 
 from lightning_swap.cli import checkpoints, keys, layers, strategy_config
 from lightning_swap.cli.command_line import CommandLine
-from lightning_swap.cli.errors import mistakes_as_messages
+from lightning_swap.cli.errors import UsageError, mistakes_as_messages
 from lightning_swap.cli.plan.options import PlanOptions, plan_help_parser
 from lightning_swap.cli.yaml_files import Document
 
@@ -59,7 +59,7 @@ class SwapCLI(LightningCLI):
         if subcommand == "plan":
             if {"-h", "--help"} & set(flags):
                 plan_help_parser(f"{parser.prog} plan").parse_args(["--help"])
-            subcommand, (self._plan_options, flags) = "fit", PlanOptions.take_from(flags)
+            subcommand, (self._plan_options, flags) = "fit", PlanOptions.take_from(flags, line.sections("plan"))
         self._parse_layers(subcommand, line.layers(subcommand, self._commands), flags)
 
     @override
@@ -102,5 +102,8 @@ class SwapCLI(LightningCLI):
 
         config = parse()
         layers.refuse_presets_outside_the_line(config)
+        for key in ("trainer.accumulate_grad_batches", "trainer.num_nodes"):
+            if config.get(key, 1) < 1:  # Lightning would divide by it, in the middle of the run
+                raise UsageError(f"{key}={config[key]} is not valid. Pass 1 or more.")
         if (saved := checkpoints.hyperparameters(config)) is not None:
             parse(saved)

@@ -71,9 +71,9 @@ def test_empty_sections_change_nothing():
 
 def test_a_section_may_be_a_file_and_paths_are_relative_to_the_file_that_gives_them():
     write("configs/words.txt", "")
-    write("configs/run.yaml", "model: model.yaml")
-    Path("configs/model.yaml").write_text("class_path: tests.cli.support.Stack\ninit_args: {file: words.txt}", "utf-16")
-    for line in (["--config", "configs/run.yaml"], ["--model", "configs/model.yaml"]):
+    write("configs/run.yaml", "model: model.YAML")
+    Path("configs/model.YAML").write_text("class_path: tests.cli.support.Stack\ninit_args: {file: words.txt}", "utf-16")
+    for line in (["--config", "configs/run.yaml"], ["--model", "configs/model.YAML"]):
         assert Path(build("fit", *line).model.file.absolute) == Path("configs/words.txt").absolute()
 
 
@@ -101,6 +101,7 @@ CALLBACKS = "trainer:\n  callbacks:\n    - class_path: Timer\n    - class_path: 
         (STRATEGY + "    init_arg: {}", "line 4: unknown key 'trainer.strategy.init_arg'", "mean 'init_args'?"),
         (STRATEGY + "    overlap: true", "line 4: unknown key 'trainer.strategy.overlap'", "under `init_args`"),
         (CALLBACKS + "        save_lst: true", "line 6: unknown key 'save_lst'", "mean 'save_last'?"),
+        (CALLBACKS + "        verbose: x", "line 6: trainer.callbacks.verbose", "Expected bool. Got value: x\n"),
         ("model:\n  class_path: nowhere.Model", "line 1: model", "No module named 'nowhere'"),
     ],
 )
@@ -119,6 +120,13 @@ def test_a_wrong_key_or_value_is_refused_with_its_file_and_line(refusal, text, p
         ("fit --config missing.yaml", "Cannot read missing.yaml: No such file"),
         (f"fit {MODEL} --trainer.max_epoch=1", "Did you mean 'max_epochs'?"),
         (f"fit {MODEL} --model.widht=1", "Did you mean 'width'?"),
+        (f"fit {MODEL} --trainer.callbacks+=Timer --trainer.callbacks.verbos=1", "Did you mean 'verbose'?"),
+        (
+            f"fit {MODEL} --trainer.callbacks+=Timer --trainer.callbacks.verbose=x",
+            "verbose: Expected bool. Got value: x\n",
+        ),
+        (f"fit {MODEL} --trainer.accumulate_grad_batches=0", "accumulate_grad_batches=0 is not valid."),
+        ("fit --model=models/mine.py", "not a file. Write models.mine.ClassName."),
         (f"fit {MODEL} stray", "Unexpected argument 'stray'"),
         (f"fit {MODEL} --model.layers=0", "error: layers must be at least 1.\n"),
         (f"fit {MODEL} --trainer.strategy.swap_times=-1", "error: swap_times=-1 is not valid."),
@@ -137,6 +145,7 @@ def fit(*flags):
 def test_a_refusal_during_the_run_shows_no_traceback_unless_asked(refusal, monkeypatch):
     assert "`val_check_interval` (99) must be" in refusal("--trainer.val_check_interval=99", status=1, through=fit)
     assert "broken.ckpt" in refusal("--ckpt_path", write("broken.ckpt", "text"), status=1, through=fit)
+    assert "Invalid learning rate" in refusal("--model.lr=-1", status=1, through=fit)
     monkeypatch.setenv(DEBUG_VARIABLE, "1")
     with pytest.raises(ValueError, match="val_check_interval"):
         fit("--trainer.val_check_interval=99")

@@ -39,6 +39,7 @@ def test_help_lists_every_command_and_option(capsys):
     for line, expected in [
         (["--help"], ["fit", "validate", "test", "predict", "plan", "count"]),
         (["fit", "--help"], ["--presets FILE", "--preset NAME", "--trainer.strategy"]),
+        (["fit", "--preset=speed", "--model.help", "tests.cli.support.Stack"], ["--model.width"]),
         (["plan", "--help"], ["--memory SIZE", "--host-memory", "--disk", "--output", "--json", "--plot"]),
         (["count", "--help"], ["MODEL"]),
         (["--version"], ["lightning-swap "]),

@@ -2,11 +2,21 @@
 
 import argparse
 import os
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 
 from lightning_swap.cli.command_line import StrictParser
-from lightning_swap.cli.errors import UsageError
+from lightning_swap.cli.errors import UsageError, suggestion
 from lightning_swap.cli.sizes import parse_size
+from lightning_swap.cli.yaml_files import Document
+
+_SIZES = {
+    "memory": "the memory of one device, such as 80GiB",
+    "host-memory": "the host memory that the swap may take on one node (default: no limit)",
+    "disk": "the disk space that the swap may take on one node (default: no limit)",
+    "headroom": "the part of --memory to leave for the runtime and fragmentation (default: as in MemoryForecast)",
+}
 
 
 @dataclass(frozen=True)
@@ -21,9 +31,17 @@ class PlanOptions:
     json: bool
 
     @classmethod
-    def take_from(cls, flags: list[str]) -> tuple["PlanOptions", list[str]]:
-        """Also returns the other flags, which are those of `fit`."""
-        options, others = _with_options(StrictParser()).parse_known_args(flags)
+    def take_from(cls, flags: list[str], sections: Sequence[Document]) -> tuple["PlanOptions", list[str]]:
+        """Also returns the other flags, which are those of `fit`.
+
+        Args:
+            sections: The `plan:` sections of presets and config files, lowest first. Flags win over them.
+        """
+        parser = _with_options(StrictParser())
+        options = parser.parse_args([])
+        for section in sections:
+            _apply(section, parser, options)
+        options, others = parser.parse_known_args(_with_units_joined(flags), options)
         if not options.memory:
             raise UsageError("plan needs the memory of one device, such as --memory 80GiB.")
         if (options.headroom or 0) >= options.memory:
@@ -37,6 +55,34 @@ class PlanOptions:
         return {field.name.replace("_", "-") for field in fields(cls)}
 
 
+def _apply(section: Document, parser: argparse.ArgumentParser, options: argparse.Namespace) -> None:
+    for key, value in section.values.items():
+        name = str(key).replace("-", "_")
+        if name not in vars(options):
+            hint = suggestion(name, vars(options))
+            raise UsageError(f"{section.place((key,))}: unknown key {f'plan.{key}'!r}. {hint}")
+        if value is False:
+            setattr(options, name, parser.get_default(name))
+        elif value is not None:
+            try:
+                parser.parse_args([f"--{name}" if value is True else f"--{name}={value}"], options)
+            except UsageError as error:
+                raise UsageError(f"{section.place((key,))}: plan.{key}: {str(error).partition(': ')[2]}") from error
+
+
+def _with_units_joined(flags: list[str]) -> list[str]:
+    """Without quotes, the shell splits `--memory 80 GiB`."""
+    size_flags = "|".join(spelling for name in _SIZES for spelling in _spellings(name))
+    joined: list[str] = []
+    for flag in flags:
+        follows_a_number = re.search(rf"(^| )({size_flags})[= ][\d.,]+$", " ".join(joined[-2:]))
+        if follows_a_number and re.fullmatch(r"(?i)[kmgt]i?b?|b", flag):
+            joined[-1] += flag
+        else:
+            joined.append(flag)
+    return joined
+
+
 def plan_help_parser(program: str) -> argparse.ArgumentParser:
     return _with_options(
         argparse.ArgumentParser(
@@ -45,18 +91,14 @@ def plan_help_parser(program: str) -> argparse.ArgumentParser:
             description="Finds the micro-batch size, sharding and swap settings with which `fit` fits, without "
             "allocating the model or needing its devices. Name them with --trainer.accelerator, --trainer.devices "
             "and --trainer.num_nodes. The exit status is 1 if nothing fits.",
-            epilog="Sizes are binary: 80GiB, 80GB and 80g are the same.",
+            epilog="Sizes are binary: 80GiB, 80GB and 80g are the same. A preset or a config file may hold these "
+            "options in a `plan:` section.",
         )
     )
 
 
 def _with_options(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
-    for name, summary in {
-        "memory": "the memory of one device, such as 80GiB",
-        "host-memory": "the host memory that the swap may take on one node (default: no limit)",
-        "disk": "the disk space that the swap may take on one node (default: no limit)",
-        "headroom": "the part of --memory to leave for the runtime and fragmentation (default: as in MemoryForecast)",
-    }.items():
+    for name, summary in _SIZES.items():
         parser.add_argument(*_spellings(name), type=_size, metavar="SIZE", help=summary)
     parser.add_argument(
         *_spellings("batch-size-key"),
