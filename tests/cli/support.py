@@ -58,6 +58,12 @@ class Rows(L.LightningDataModule):
     test_dataloader = predict_dataloader = val_dataloader
 
 
+class FitOnly(SwapCLI):
+    @staticmethod
+    def subcommands():
+        return {"fit": SwapCLI.subcommands()["fit"]}
+
+
 class BuildOnly(SwapCLI):
     """Parses and builds, and runs nothing. Two subcommands are enough, and quicker to set up."""
 

@@ -1,6 +1,7 @@
 import gc
 import json
 import os
+import re
 import resource
 import sys
 from pathlib import Path
@@ -15,8 +16,7 @@ from lightning_swap.cli.errors import DEBUG_VARIABLE
 from lightning_swap.cli.plan import plot
 from lightning_swap.cli.plan.batches import batches_of
 from lightning_swap.cli.plan.empty_model import empty_parameters
-from lightning_swap.cli.swap_cli import SwapCLI
-from tests.cli.support import DATA, EXAMPLE_PRESETS, MODEL, QUIET, Rows, Stack, write
+from tests.cli.support import DATA, EXAMPLE_PRESETS, MODEL, QUIET, FitOnly, Rows, Stack, write
 from tests.support import processes, simulated_npu
 
 KIB = 1024
@@ -25,12 +25,6 @@ RUN = [MODEL, DATA, *QUIET, "--model.width=256", "--model.layers=4", "--data.wid
 RUN += ["--data.samples=16", "--trainer.max_steps=2", "--trainer.num_sanity_val_steps=0", "--seed_everything=1"]
 RUN += ["--trainer.logger=false", "--trainer.enable_checkpointing=false"]
 NPU = ["--trainer.accelerator=npu", "--trainer.devices=1", "--headroom=0"]
-
-
-class FitOnly(SwapCLI):
-    @staticmethod
-    def subcommands():
-        return {"fit": SwapCLI.subcommands()["fit"]}
 
 
 def plan(*arguments):
@@ -78,6 +72,8 @@ def test_the_top_plan_trains_under_the_cap_and_one_that_swaps_less_does_not(plan
     assert peaks[1::2] == [None] * 5
     assert peaks[::2] == [pytest.approx(top["peak_bytes"], rel=0.02) for top in tops]
     assert len({(top["resident_fraction"], top["swap_gradients"]) for top in tops}) == 5 and tops[-1]["swap_gradients"]
+    hints = ["--trainer.strategy.swap_gradients false" in Path(path).read_text() for path, _ in runs[::2]]
+    assert hints == [top["swap_gradients"] for top in tops]
 
 
 def test_the_table_the_progress_bar_the_plot_and_the_config(capsys, monkeypatch):
@@ -94,7 +90,7 @@ def test_the_table_the_progress_bar_the_plot_and_the_config(capsys, monkeypatch)
     )
     printed, progress = capsys.readouterr()
     assert "Stack on 1 x cuda, 32-true\nBudget: 3.6 MiB a device (4.0 MiB less 409.6 KiB of headroom)" in printed
-    assert all(word in printed for word in ("Device", "Host", "Disk", "% resident", "no: device", "fused", "foreach"))
+    assert all(word in printed for word in ("Device", "Host", "Disk", "% resident", "no: device +", "fused", "foreach"))
     assert "Tracing a micro-batch of 1" in progress and "%|" in progress and "GPU available" not in progress
 
     assert Path("plan.png").read_bytes().startswith(b"\x89PNG")
@@ -110,11 +106,11 @@ def test_the_table_the_progress_bar_the_plot_and_the_config(capsys, monkeypatch)
 
 def test_when_nothing_fits_it_says_what_dominates_and_what_would_help(capsys):
     with pytest.raises(SystemExit, match="1"):
-        plan(*RUN, *NPU, "--memory=1200KiB", "--output", write("kept.yaml", "as it was"))
+        plan(*RUN, *NPU, "--memory=1800KiB", "--output", write("kept.yaml", "as it was"))
     printed = capsys.readouterr().out
     assert "Nothing fits." in printed and "What dominates: weights 1.0 MiB" in printed
     assert "Recompute each of the 4 layers" in printed and "Shard the weights over" in printed
-    assert "2 pipeline stages" in printed and ", fits." in printed
+    assert re.search(r"into 4 pipeline stages.*, fits\.", printed)
     assert Path("kept.yaml").read_text() == "as it was"
 
 
@@ -126,6 +122,33 @@ def test_the_users_own_choices_are_kept(plan_as_json):
     assert (answer["devices"], answer["num_nodes"]) == (2, 2)
     assert top["fits"] and top["disk_bytes"] > 0 and top["sharding"] == "zero"
     assert (arguments["swap_dir"], arguments["overlap"], arguments["find_unused_parameters"]) == ("fast", True, True)
+
+
+def test_a_file_may_hold_the_options_of_plan_and_flags_win(plan_as_json):
+    write("a.yaml", "plan: {memory: 2 GB, host-memory: 3g, disk: 1g, output: b.yaml, plot: false}\ndata:")
+    answer = plan_as_json(MODEL, DATA, "--disk", "4", "GiB", "--config=a.yaml")
+    assert [answer[f"{name}_bytes"] for name in ("memory", "host_memory", "disk")] == [2 << 30, 3 << 30, 4 << 30]
+    assert Path("b.yaml").exists() and not Path("plan.png").exists()
+
+
+def test_the_forecasts_own_headroom_is_left_and_what_was_decided_for_the_user_is_said(plan_as_json):
+    forecast = ["--trainer.callbacks+=lightning_swap.MemoryForecast", "--trainer.callbacks.headroom=0.25"]
+    answer = plan_as_json(MODEL, DATA, *forecast, "--trainer.strategy=ddp", "--memory=4MiB")
+    assert answer["headroom_bytes"] == 1024 * KIB
+    notes = " ".join(answer["assumptions"])
+    assert "replace DDPStrategy" in notes
+    assert ("trainer.accelerator is auto" in notes) == ("data loaders are not" in notes) == (answer["device"] == "cpu")
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("plan:\n  memory: 80", "a.yaml, line 2: plan.memory: '80' is ambiguous without a unit"),
+        ("plan:\n  memroy: 8g", "a.yaml, line 2: unknown key 'plan.memroy'. Did you mean 'memory'?"),
+    ],
+)
+def test_a_mistake_in_a_plan_section_is_refused_with_its_line(refusal, text, expected):
+    assert expected in refusal(MODEL, DATA, "--config", write("a.yaml", text), through=plan)
 
 
 def fit_from(path):
@@ -161,7 +184,7 @@ class OwnData(Stack):
 def test_a_batch_size_under_another_name_is_kept_until_it_is_named(plan_as_json):
     line = ["--model=tests.cli.test_plan.OwnData", "--trainer.max_epochs=5", "--trainer.accumulate_grad_batches=3"]
     kept = plan_as_json(*line, "--memory=1g")
-    assert "Name it with --batch-size-key" in kept["assumptions"][-1]
+    assert "Name it with --batch-size-key" in " ".join(kept["assumptions"])
     assert [(each["micro_batch_size"], each["accumulate_grad_batches"]) for each in kept["candidates"]] == [(4, 3)]
     config = plan_as_json(*line, "--memory=1g", "--batch-size-key=model.examples")["candidates"][0]["config"]
     assert (config["model"]["init_args"], config["trainer"]["accumulate_grad_batches"]) == ({"examples": 12}, 1)
@@ -193,6 +216,8 @@ class Untraceable(Stack):
         ("--memory 1g --host-memroy 1g", 2, "Did you mean 'host-memory'?"),
         ("--memory 1g --trainer.accelerator tpu", 2, "Cannot plan for 'tpu'"),
         ("--memory 1g --batch-size-key data.batch", 2, "Did you mean 'data.batch_size'?"),
+        ("--memory 1g --trainer.strategy dpp", 2, "Unknown strategy 'dpp'. Did you mean 'ddp'?"),
+        ("--memory 1g --trainer.strategy.sharding oss --trainer.strategy.overlap true", 2, "contradicts"),
         ("--memory 1g --data null", 2, "no training data"),
         ("--memory 1g --model tests.cli.test_plan.Untraceable", 1, "could not be traced"),
     ],

@@ -1,13 +1,13 @@
 """Runs the search for a parsed `fit` command, and reports it."""
 
 import json
+import shlex
 from pathlib import Path
 
 import yaml
 from lightning.pytorch.cli import LightningCLI
 from tqdm import tqdm
 
-from lightning_swap.analysis.memory.budget import DEFAULT_HEADROOM
 from lightning_swap.analysis.search.advice import advise
 from lightning_swap.analysis.search.candidates import Budget
 from lightning_swap.analysis.search.search import Search
@@ -18,6 +18,7 @@ from lightning_swap.cli.plan.config import Configs
 from lightning_swap.cli.plan.options import PlanOptions
 from lightning_swap.cli.plan.report import Report, describe_swap
 from lightning_swap.cli.plan.subject import Subject, quietly
+from lightning_swap.optim.units import format_bytes
 
 
 def plan(cli: LightningCLI, options: PlanOptions) -> None:
@@ -43,12 +44,23 @@ def plan(cli: LightningCLI, options: PlanOptions) -> None:
         raise SystemExit(1)
     if options.output is not None:
         text = yaml.safe_dump(configs.of(shown), sort_keys=False, allow_unicode=True)
-        Path(options.output).write_text(f"# {report.title}\n{text}", encoding="utf-8")
-        tell(f"Wrote {options.output}. Run it with: fit --config {options.output}")
+        Path(options.output).write_text(f"{_heading(report)}{text}", encoding="utf-8")
+        tell(f"Wrote {options.output}. Run it with: {cli.parser.prog} fit --config {shlex.quote(options.output)}")
+
+
+def _heading(report: Report) -> str:
+    lines = [
+        f"{report.title}, within {format_bytes(report.memory)} a device",
+        f"A step takes {report.job.samples_per_step} samples on each rank. More ranks make the global batch larger.",
+        "To run on other devices, plan again.",
+    ]
+    if report.job.world_size == 1 and report.candidates[0].setting.swap.swap_gradients:
+        lines[-1] += " Several ranks need at least --trainer.strategy.swap_gradients false."
+    return "".join(f"# {line}\n" for line in lines)
 
 
 def _search(subject: Subject, options: PlanOptions, model_name: str) -> tuple[Search, Report]:
-    headroom = round(options.memory * DEFAULT_HEADROOM) if options.headroom is None else options.headroom
+    headroom = round(options.memory * subject.headroom) if options.headroom is None else options.headroom
     budget = Budget(device=options.memory - headroom, host=options.host_memory, disk=options.disk)
     with tqdm(total=100, bar_format="{desc:<32}{percentage:3.0f}%|{bar:30}| {elapsed}", leave=False) as bar:
 

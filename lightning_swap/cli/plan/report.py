@@ -70,8 +70,14 @@ class Report:
             describe_swap(candidate),
             ("" if candidate.is_traced else "~") + format_bytes(candidate.peak_bytes),
             *(format_bytes(count) if count else "-" for count in others),
-            "yes" if candidate.fits else f"no: {', '.join(candidate.exceeds)}",
+            "yes" if candidate.fits else f"no: {self._excess(candidate)}",
         ]
+
+    def _excess(self, candidate: Candidate) -> str:
+        """Rounded, a need and the budget that it passes often look the same."""
+        needs = {"device": candidate.peak_bytes, "host": candidate.host_bytes, "disk": candidate.disk_bytes}
+        over = {name: needs[name] - getattr(self.budget, name) for name in candidate.exceeds}
+        return ", ".join(f"{name} +{format_bytes(count)}" for name, count in over.items())
 
     def _verdict(self) -> list[str]:
         best = self.candidates[0]

@@ -10,12 +10,15 @@ from typing import Any
 
 from jsonargparse import Namespace
 from lightning.pytorch.cli import LightningCLI
+from lightning.pytorch.strategies import StrategyRegistry
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from lightning_swap.analysis.memory import StepTrace, trace_step
+from lightning_swap.analysis.memory.budget import DEFAULT_HEADROOM
 from lightning_swap.analysis.memory.setup import Sharding
 from lightning_swap.analysis.search.candidates import Job, divisors
+from lightning_swap.callbacks.memory_forecast import MemoryForecast
 from lightning_swap.cli import devices, strategy_config
 from lightning_swap.cli.errors import UsageError, suggestion
 from lightning_swap.cli.plan.batches import batches_of
@@ -82,10 +85,24 @@ class Subject:
         self.notes = [self._batches.assumption]
         self.batch_size_key = self._find_batch_size_key(batch_size_key)
         self.job = self._job()
+        if self.job.device_type == "cpu":
+            self.notes += self._cpu_notes()
 
     def trace(self, micro_batch_size: int) -> StepTrace:
         batch = self._batches.of_size(micro_batch_size)
         return trace_step(self._model, batch, precision=self.precision, device=self.job.device_type)
+
+    @property
+    def headroom(self) -> float:
+        """That of the run's own `MemoryForecast`, which would otherwise warn of the plan, or stop it."""
+        callbacks = self._trainer_config.get("callbacks")
+        for callback in callbacks if isinstance(callbacks, list) else [callbacks]:
+            if isinstance(callback, Namespace) and callback["class_path"].endswith(".MemoryForecast"):
+                try:
+                    return MemoryForecast(headroom=callback.get("init_args.headroom", DEFAULT_HEADROOM)).headroom
+                except ValueError as error:
+                    raise UsageError(f"MemoryForecast: {error}") from error
+        return DEFAULT_HEADROOM
 
     def _job(self) -> Job:
         device_type = devices.device_type(self._trainer_config)
@@ -93,12 +110,7 @@ class Subject:
             raise UsageError(f"Cannot plan for {device_type!r}. Pass --trainer.accelerator cpu, cuda or npu.")
         size = self._batches.size or 1
         samples = size * self._trainer_config.get("accumulate_grad_batches", 1)
-        names = [field.name for field in dataclasses.fields(SwapOptions)]
         own_arguments = self._strategy_arguments if strategy_config.swaps(self._strategy) else {}
-        try:
-            swap = SwapOptions(**{name: value for name, value in own_arguments.items() if name in names})
-        except ValueError as error:
-            raise UsageError(str(error)) from error
         return Job(
             samples_per_step=samples,
             micro_batch_sizes=divisors(samples) if self.batch_size_key else (size,),
@@ -106,10 +118,36 @@ class Subject:
             devices=devices.devices_per_node(self._trainer_config),
             nodes=self._trainer_config.get("num_nodes", 1),
             shardings=self._shardings(),
-            swap=swap,
+            swap=self._swap_options(),
             has_bf16_weights=self.precision == "bf16-true",
             gradient_as_bucket_view=own_arguments.get("gradient_as_bucket_view"),
         )
+
+    def _swap_options(self) -> SwapOptions:
+        """Refuses what `fit` would, so that no plan is written that cannot run."""
+        name = self.config.get(strategy_config.KEY, "auto")
+        if isinstance(name, str) and name not in (*StrategyRegistry, "auto"):
+            raise UsageError(f"Unknown strategy {name!r}. {suggestion(name, StrategyRegistry)}")
+        if self._strategy is None or not strategy_config.swaps(self._strategy):
+            if self._strategy is not None:
+                self.notes.append(f"The plans replace {self._strategy.__name__} with a swap strategy.")
+            return SwapOptions()
+        names = [field.name for field in dataclasses.fields(SwapOptions)]
+        given = {k: v for k, v in self._strategy_arguments.items() if k in (*names, "sharding", "broadcast_fp16")}
+        try:
+            with contextlib.suppress(ImportError):  # only the machine that trains needs fairscale
+                self._strategy(**given)
+        except ValueError as error:
+            raise UsageError(str(error)) from error
+        return SwapOptions(**{key: value for key, value in given.items() if key in names})
+
+    def _cpu_notes(self) -> Iterator[str]:
+        yield "Python, its libraries and the data loaders are not counted. On a CPU they take from the same memory."
+        if self._trainer_config.get("accelerator", "auto") == "auto":
+            yield (
+                "The run is on a CPU, since trainer.accelerator is auto and this machine has no GPU. "
+                "To plan for another machine, pass --trainer.accelerator cuda or npu."
+            )
 
     def _shardings(self) -> tuple[Sharding, ...]:
         if strategy_config.shards_the_model(self._strategy):
