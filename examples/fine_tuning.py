@@ -8,6 +8,8 @@ from torch import Tensor
 from torch.distributed.fsdp import FSDPModule, fully_shard
 from transformers import AutoModelForCausalLM, AutoModelForImageClassification, AutoModelForSeq2SeqLM
 
+from examples.text_data import TextData
+
 
 class Pretrained(L.LightningModule):
     """A subclass saves the hyperparameters, passes its model to `adopt`, and turns a batch into its inputs."""
@@ -20,6 +22,12 @@ class Pretrained(L.LightningModule):
 
     def inputs(self, batch: Any) -> dict[str, Any]:
         raise NotImplementedError
+
+    def setup(self, stage: str) -> None:
+        if isinstance(data := self.trainer.datamodule, TextData):
+            config = self.model.config
+            context = getattr(config, "max_position_embeddings", None)
+            data.check_against(config.vocab_size, context and context * (2 if config.is_encoder_decoder else 1))
 
     def configure_model(self) -> None:
         """Shards the weights under `SwapModelParallelStrategy`. Other strategies give no mesh."""
@@ -35,6 +43,9 @@ class Pretrained(L.LightningModule):
 
     def validation_step(self, batch: Any, batch_idx: int) -> None:
         self.log("val_loss", self.model(**self.inputs(batch)).loss, prog_bar=True, sync_dist=True)
+
+    def test_step(self, batch: Any, batch_idx: int) -> None:
+        self.log("test_loss", self.model(**self.inputs(batch)).loss, sync_dist=True)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.AdamW(self.parameters(), lr=self.hparams.lr)
@@ -94,6 +105,10 @@ class ImageClassifier(Pretrained):
         self.save_hyperparameters()
         new_head = {"num_labels": classes, "ignore_mismatched_sizes": True}
         self.adopt(AutoModelForImageClassification.from_pretrained(name, dtype=torch.float32, **new_head))
+
+    def setup(self, stage: str) -> None:
+        if hasattr(data := self.trainer.datamodule, "check_against"):  # importing `ImageData` would need pillow
+            data.check_against(self.hparams.classes, getattr(self.model.config, "image_size", None))
 
     def inputs(self, batch: list[Tensor]) -> dict[str, Any]:
         return {"pixel_values": batch[0], "labels": batch[1]}

@@ -1,5 +1,6 @@
 """Images in one folder for each class. Needs `pip install pillow numpy`."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import lightning as L
@@ -7,7 +8,7 @@ import numpy as np
 import torch
 from PIL import Image, ImageOps
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, Subset
 
 from examples.workers import default_workers
 
@@ -15,15 +16,15 @@ from examples.workers import default_workers
 class ImageFolder(Dataset):
     def __init__(self, path: str, size: int) -> None:
         classes = sorted(each for each in Path(path).iterdir() if each.is_dir() and not each.name.startswith("."))
-        self.size = size
+        self.size, self.classes = size, len(classes)
         self.files = [
             (file, label)
             for label, folder in enumerate(classes)
             for file in sorted(folder.iterdir())
             if file.suffix.lower() in Image.registered_extensions() and not file.name.startswith(".")
         ]
-        if not self.files:
-            raise ValueError(f"{path} has no images. Put them in one folder for each class, such as {path}/cats/1.jpg.")
+        if len(self.files) < 2:
+            raise ValueError(f"{path} has too few images. Give each class a folder of them, as in {path}/cats/1.jpg.")
 
     def __len__(self) -> int:
         return len(self.files)
@@ -36,7 +37,7 @@ class ImageFolder(Dataset):
 
 
 class ImageData(L.LightningDataModule):
-    """Batches of pixels from -1 to 1, and labels.
+    """Batches of pixels from -1 to 1, and labels. Every twentieth image is held out.
 
     Args:
         path: The folder that has one folder for each class.
@@ -49,12 +50,28 @@ class ImageData(L.LightningDataModule):
         super().__init__()
         self.path, self.size, self.batch_size, self.num_workers = path, size, batch_size, num_workers
 
-    def train_dataloader(self) -> DataLoader:
-        workers = default_workers(self.trainer) if self.num_workers is None else self.num_workers
-        images = ImageFolder(self.path, self.size)
-        return DataLoader(
-            images, batch_size=self.batch_size, shuffle=True, num_workers=workers, persistent_workers=workers > 0
-        )
+    def setup(self, stage: str) -> None:
+        self.images = ImageFolder(self.path, self.size)
 
-    def val_dataloader(self) -> list[DataLoader]:
-        return []  # nothing is held out
+    def check_against(self, classes: int, size: int | None) -> None:
+        """A model would fail on these deep in its code, or train a head of the wrong width."""
+        if classes != (found := self.images.classes):
+            raise ValueError(f"{self.path} has {found} classes, and the model {classes}. Pass --model.classes {found}.")
+        if size not in (None, self.size):
+            raise ValueError(f"The model takes images of size {size}, not {self.size}. Pass --data.size {size}.")
+
+    def train_dataloader(self) -> DataLoader:
+        return self._loader([index for index in range(len(self.images)) if index % 20], shuffle=True)
+
+    def val_dataloader(self) -> DataLoader:
+        return self._loader(range(0, len(self.images), 20))
+
+    def test_dataloader(self) -> DataLoader:
+        return self.val_dataloader()
+
+    def _loader(self, indices: Sequence[int], shuffle: bool = False) -> DataLoader:
+        workers = default_workers(self.trainer) if self.num_workers is None else self.num_workers
+        images = Subset(self.images, indices)
+        return DataLoader(
+            images, batch_size=self.batch_size, shuffle=shuffle, num_workers=workers, persistent_workers=workers > 0
+        )

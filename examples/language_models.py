@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.utils.checkpoint import checkpoint
 
+from examples.text_data import TextData
 from lightning_swap import muon_with_adamw
 
 
@@ -79,6 +80,10 @@ class LanguageModel(L.LightningModule):
         self.blocks = nn.ModuleList(Block(size.width, size.heads, feed_forward()) for _ in range(size.layers))
         self.norm = nn.LayerNorm(size.width)
         self.head = nn.Linear(size.width, size.vocabulary, bias=False)
+
+    def setup(self, stage: str) -> None:
+        if isinstance(data := self.trainer.datamodule, TextData):
+            data.check_against(self.hparams.vocabulary, self.hparams.context + 1)  # the last token is only a target
 
     def configure_model(self) -> None:
         """Shards the weights under `SwapModelParallelStrategy`. Other strategies give no mesh."""

@@ -9,7 +9,11 @@
     gradient_clip_val: 1.0
     log_every_n_steps: 10
     callbacks:
-      - class_path: lightning_swap.ParameterCount
+      - &count {class_path: lightning_swap.ParameterCount}
+  checkpoint: &checkpoint
+    filename: last
+    enable_version_counter: false
+    every_n_train_steps: 20
   run: &run
     seed_everything: 1
     model:
@@ -58,29 +62,50 @@ npu:
     precision: bf16-mixed
 
 # Fine-tuning: pip install transformers
+#
+# Each keeps one checkpoint, last.ckpt, and replaces it every 20 steps. After a kill, add `--ckpt_path last`.
+# That needs the fixed `dirpath`: by default, each run would look in a new, empty folder.
 gpt2:
+  seed_everything: 1
   model:
     class_path: examples.fine_tuning.CausalLM
     init_args: {name: openai-community/gpt2}
   data:
     class_path: examples.text_data.TextData
     init_args: {tokenizer: openai-community/gpt2}
-  trainer: *trainer
+  trainer:
+    <<: *trainer
+    callbacks:
+      - *count
+      - class_path: ModelCheckpoint
+        init_args: {<<: *checkpoint, dirpath: checkpoints/gpt2}
 
 t5:
+  seed_everything: 1
   model:
     class_path: examples.fine_tuning.Seq2SeqLM
     init_args: {name: google-t5/t5-small}
   data:
     class_path: examples.text_data.TextData
     init_args: {tokenizer: google-t5/t5-small}
-  trainer: *trainer
+  trainer:
+    <<: *trainer
+    callbacks:
+      - *count
+      - class_path: ModelCheckpoint
+        init_args: {<<: *checkpoint, dirpath: checkpoints/t5}
 
 # Add --data.path FOLDER and --model.classes N.
 vit:
+  seed_everything: 1
   model:
     class_path: examples.fine_tuning.ImageClassifier
     init_args: {name: google/vit-base-patch16-224}
   data:
     class_path: examples.image_data.ImageData
-  trainer: *trainer
+  trainer:
+    <<: *trainer
+    callbacks:
+      - *count
+      - class_path: ModelCheckpoint
+        init_args: {<<: *checkpoint, dirpath: checkpoints/vit}

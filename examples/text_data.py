@@ -31,6 +31,8 @@ class TextData(L.LightningDataModule):
         num_workers: int | None = None,
     ) -> None:
         super().__init__()
+        if sequence_length < 2:
+            raise ValueError(f"sequence_length={sequence_length} leaves no token to predict. Pass 2 or more.")
         self.path, self.tokenizer = path, tokenizer
         self.sequence_length, self.batch_size, self.num_workers = sequence_length, batch_size, num_workers
 
@@ -38,10 +40,21 @@ class TextData(L.LightningDataModule):
         tokens = self._tokenize(self._read())
         count = len(tokens) // self.sequence_length
         if count < 2:
-            raise ValueError(f"{self.path} has {len(tokens)} tokens, too few for two windows. Lower sequence_length.")
+            name = self.path or "The default text"
+            raise ValueError(f"{name} has {len(tokens)} tokens, too few for two windows. Lower sequence_length.")
         windows = tokens[: count * self.sequence_length].view(count, -1)
         held_out = max(count // 20, 1)
         self.training, self.held_out = windows[:-held_out], windows[-held_out:]
+
+    def check_against(self, vocabulary: int, longest: int | None) -> None:
+        """A model would fail on these deep in an embedding, and on an accelerator without saying why."""
+        if longest is not None and self.sequence_length > longest:
+            raise ValueError(f"The model's context is too short for the windows. Lower sequence_length to {longest}.")
+        if (highest := int(max(self.training.max(), self.held_out.max()))) >= vocabulary:
+            raise ValueError(
+                f"The text has token {highest}, and the model's vocabulary is {vocabulary}. "
+                "Name the model's own tokenizer, or give the model a larger vocabulary."
+            )
 
     def train_dataloader(self) -> DataLoader:
         return self._loader(self.training, shuffle=True)

@@ -2,7 +2,7 @@
 
 from examples.language_models import DenseLM
 from examples.text_data import TextData
-from lightning_swap.cli.swap_cli import SwapCLI
+from lightning_swap import SwapCLI
 
 if __name__ == "__main__":
     SwapCLI(DenseLM, TextData, trainer_defaults={"max_steps": 100})

@@ -1,3 +1,4 @@
+import importlib
 import runpy
 import sys
 from pathlib import Path
@@ -77,6 +78,74 @@ def test_the_script(monkeypatch):
     monkeypatch.setattr(sys, "argv", ["train.py", "fit", *TINY, *SHORT, "--seed_everything=1", "--preset=memory"])
     runpy.run_module("examples.train", run_name="__main__")
     assert_trained(DenseLM)
+
+
+def save_pretrained(preset):
+    """A tiny model of the preset's kind in the folder `tiny`, and the flags that give it data."""
+    transformers = pytest.importorskip("transformers")
+    text = ["--data.tokenizer=null", "--data.sequence_length=8"]
+    if preset == "gpt2":
+        config = transformers.GPT2Config(vocab_size=256, n_positions=8, n_embd=8, n_layer=1, n_head=1)
+        model, flags = transformers.GPT2LMHeadModel(config), text
+    elif preset == "t5":
+        sizes = {"d_model": 8, "d_kv": 8, "d_ff": 8, "num_layers": 1, "num_heads": 1}
+        config = transformers.T5Config(vocab_size=256, decoder_start_token_id=0, **sizes)
+        model, flags = transformers.T5ForConditionalGeneration(config), text
+    else:
+        sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+        model = transformers.ViTForImageClassification(transformers.ViTConfig(image_size=16, patch_size=8, **sizes))
+        flags = ["--data.path=images", "--data.size=16", "--model.classes=3"]
+        for index in range(9):
+            Path(f"images/{index % 3}").mkdir(parents=True, exist_ok=True)
+            pytest.importorskip("PIL.Image").new("L", (20, 9), 20 * index).save(f"images/{index % 3}/{index}.png")
+    model.save_pretrained("tiny")
+    return ["--presets", EXAMPLE_PRESETS, "--preset", preset, "--model.name=tiny", *SHORT, *flags]
+
+
+def run(*line):
+    assert main(list(line)) == 0
+
+
+def resume_on_two_ranks(*line):
+    processes.run_on_ranks(2, run, *line, "--trainer.devices=2")
+
+
+@pytest.mark.parametrize("resume", [run, pytest.param(resume_on_two_ranks, marks=pytest.mark.long)])
+@pytest.mark.parametrize(("preset", "name"), [("gpt2", "CausalLM"), ("t5", "Seq2SeqLM"), ("vit", "ImageClassifier")])
+def test_fine_tuning_is_planned_and_resumes_from_its_last_checkpoint(preset, name, resume, capsys):
+    line = [*save_pretrained(preset), "--data.batch_size=1", "--trainer.callbacks.every_n_train_steps=2"]
+    run("plan", *line, "--memory=1GiB", "--output=best.yaml")
+    run("fit", "--config=best.yaml")
+    path = Path("checkpoints", preset, "last.ckpt")
+    stopped = torch.load(path)
+    stopped["optimizer_states"][0]["param_groups"][0]["lr"] = (
+        0.0  # so only a run that did resume ends with these weights
+    )
+    torch.save(stopped, path)
+    resume("fit", "--config=best.yaml", "--ckpt_path=last", "--trainer.max_steps=4")
+
+    model = getattr(importlib.import_module("examples.fine_tuning"), name).load_from_checkpoint(path)
+    assert (stopped["global_step"], torch.load(path)["global_step"], list(path.parent.iterdir())) == (2, 4, [path])
+    assert all(torch.equal(value, stopped["state_dict"][key]) for key, value in model.state_dict().items())
+    run("test", "--config=best.yaml", f"--ckpt_path={path}", "--trainer.limit_test_batches=1")
+    assert "test_loss" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("preset", "flag", "expected"),
+    [
+        ("one-device", "--data.sequence_length=18", "Lower sequence_length to 17."),
+        ("one-device", "--model.vocabulary=100", "the model's vocabulary is 100."),
+        ("gpt2", "--data.sequence_length=9", "Lower sequence_length to 8."),
+        ("vit", "--model.classes=2", "Pass --model.classes 3."),
+        ("vit", "--data.size=32", "Pass --data.size 16."),
+    ],
+)
+def test_data_that_the_model_cannot_take_is_refused_before_planning(preset, flag, expected, capsys):
+    is_own = preset == "one-device"
+    line = ["--presets", EXAMPLE_PRESETS, "--preset", preset, *TINY] if is_own else save_pretrained(preset)
+    assert main(["plan", *line, flag, "--memory=1GiB"]) == 1
+    assert expected in capsys.readouterr().err
 
 
 def test_the_experts_are_counted():
