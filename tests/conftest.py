@@ -4,6 +4,8 @@ import os
 import pytest
 import torch
 
+from tests.support import ranks
+
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ["GLOO_SOCKET_IFNAME"] = "lo" if os.uname().sysname == "Linux" else "lo0"
 torch.set_num_threads(1)
@@ -18,3 +20,9 @@ def isolated(tmp_path, monkeypatch):
     yield
     os.environ.clear()
     os.environ.update(environment)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def end_the_running_ranks():
+    yield
+    ranks.close_all()

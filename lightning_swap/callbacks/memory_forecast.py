@@ -132,7 +132,7 @@ class MemoryForecast(Callback):
 
 
 def _setup_and_tracer(trainer: Trainer, module: LightningModule) -> tuple[Setup, Callable[[Any], StepTrace]]:
-    settings = {"accumulate_grad_batches": trainer.accumulate_grad_batches}
+    settings: dict[str, Any] = {"accumulate_grad_batches": trainer.accumulate_grad_batches}
     obstacle = None
     try:
         setup = Setup.from_strategy(

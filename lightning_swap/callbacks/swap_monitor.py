@@ -81,7 +81,7 @@ class SwapMonitor(Callback):
 
     def _log_if_due(self, trainer: Trainer) -> None:
         steps = max((engine.traffic.steps for engine in _engines(trainer)), default=0)
-        every = trainer.log_every_n_steps
+        every = trainer.log_every_n_steps  # type: ignore[attr-defined]
         if every and steps - self._logged.steps >= every:
             self._log(trainer, self._read(trainer))
         else:

@@ -23,7 +23,7 @@ from lightning_swap.optim.ranks.peers import Peers
 from lightning_swap.optim.ranks.sharding import Sharding
 from lightning_swap.optim.state.restoring import SavedState, refuse_other_shapes, restore
 from lightning_swap.optim.state.snapshot import Snapshot
-from lightning_swap.optim.state.state_view import StateView
+from lightning_swap.optim.state.state_view import StateView, expire
 from lightning_swap.optim.step.gradients import GradientSwap, capture
 from lightning_swap.optim.step.pipeline import Participant, Update
 from lightning_swap.optim.step.stepper import (
@@ -32,6 +32,7 @@ from lightning_swap.optim.step.stepper import (
     Stepper,
     WatchfulStepper,
     apply_changes,
+    coupling_error,
     members,
     merge_changes,
 )
@@ -57,9 +58,11 @@ class Engine:
         self._optimizer = weakref.ref(optimizer)
         self._process = os.getpid()
         self._steps_idle = False
+        self._uses_closure = False
         self._gradient_swap: GradientSwap | None = None
         self._snapshot: Snapshot | None = None
         self._is_whole = True
+        self._failure = ""
         self._summary = ""
 
     @property
@@ -68,12 +71,14 @@ class Engine:
         assert optimizer is not None
         return optimizer
 
-    def step(self, **step_arguments: Any) -> None:
+    def step(self, has_closure: bool, /, **step_arguments: Any) -> None:
         self.settle()
         member_of = members(self.optimizer)
         has_gradient = {parameter: parameter.grad is not None for parameter in member_of}
         self.sharding.check_agreement(self.optimizer, has_gradient)
         self._catch_up(member_of, has_gradient)
+        if has_closure and self._uses_closure:
+            raise coupling_error(self.cls, "it does more with its closure than call it once before the update")
         self.schedule.prepare(self.shelf)
         participants = {
             self.shelf.index_of[parameter]: self._participant(parameter, member)
@@ -81,7 +86,7 @@ class Engine:
             if has_gradient[parameter] or self._steps_idle
         }
         self._note_gradient_norm(participants)
-        update = Update(self.shelf, self._stepper(step_arguments), participants, self.traffic)
+        update = Update(self.shelf, self._stepper(step_arguments), participants, self.traffic, self.note_failure)
         del participants  # the update lets go of each gradient when it is done with it
         self._is_whole = False
         self.schedule.run(update, self._conclude)
@@ -94,8 +99,13 @@ class Engine:
         if not self._is_whole:
             raise SwapError(
                 "An optimizer step or load broke off half-way, so some weights and state are newer than others. "
-                "They will be neither saved nor trained further. Resume from the last checkpoint."
+                f"They will be neither saved nor trained further. Resume from the last checkpoint.{self._failure}"
             )
+
+    def note_failure(self, error: BaseException) -> None:
+        """A callback that saves on exceptions meets the refusal in `wait`, which must not hide the cause."""
+        self._is_whole = False
+        self._failure = self._failure or f"\nThe cause: {type(error).__name__}: {error}"
 
     def settle(self) -> None:
         """Ends whatever still uses the shelf. With sharded state, every rank must call it."""
@@ -105,6 +115,14 @@ class Engine:
     def idle_shelf(self) -> Shelf:
         self.wait()
         return self.shelf
+
+    def replace_state(self, state: Mapping[Any, Any]) -> None:
+        """`optimizer.state = state`. Whoever kept the old mapping expects the old contents, which are gone."""
+        if state is not self.state:
+            entries = dict(state)
+            self.state.clear()
+            self.state = self.state.successor()
+            self.state.update(entries)
 
     def snapshot(self, owners: Peers | None = None) -> SavedState:
         """All ranks' state, as stand-ins that are valid until `close_snapshot` or the next step."""
@@ -144,7 +162,7 @@ class Engine:
         self.state.common = {key: value for key, value in saved.states.items() if not isinstance(key, Tensor)}
         with torch.no_grad():
             restore(shelf, saved, self._stepper({}), member_of)
-        self._is_whole = True
+        self._is_whole, self._failure = True, ""
 
     def rest(self) -> None:
         """Gives back the buffers, threads and hooks. The state stays, and the next step takes them again."""
@@ -155,9 +173,13 @@ class Engine:
 
     def _catch_up(self, member_of: Mapping[Tensor, Member], has_gradient: Mapping[Tensor, bool]) -> None:
         """Follows what the user has done since the last step: moved the model, added parameters, edited state."""
+        handed_out = list(self.state.checked_out.values())
         # An empty shelf has only guessed its device.
         is_first = not self.shelf.parameters and any(has_gradient.values())
-        if is_first or not all(self.shelf.suits(p) for p in member_of if p in self.shelf.index_of):
+        is_moved = not all(self.shelf.suits(p) for p in member_of if p in self.shelf.index_of)
+        gone = [p for p in self.shelf.parameters if p not in member_of] if self.shelf.layout.world_size == 1 else []
+        is_littered = bool(gone) and not any(p in self.state for p in gone)  # with state, they may come back
+        if is_first or is_moved or is_littered:
             self.start(self.snapshot())
             self.close_snapshot()
         edited = self._checked_out()
@@ -169,6 +191,7 @@ class Engine:
         if edited:
             self.shelf.write_states(edited)
             self.state.checked_out = {}
+        expire(handed_out)
         if self._gradient_swap is not None:
             self._gradient_swap.watch()
 
@@ -178,7 +201,10 @@ class Engine:
     def _probe(self, parameters: Sequence[Tensor], shelf: Shelf, state: Mapping[Any, Any]) -> Traits:
         known.refuse_unchunkable(self.optimizer, self.cls)
         refuse_unusual([self.sharding.local(parameter) for parameter in (*shelf.parameters, *parameters)])
-        traits = probe_optimizer(self.optimizer, self.cls, parameters, self.options, shelf.device, state)
+        may_communicate = self.sharding.ranks_step_alike and not self.options.overlap
+        traits = probe_optimizer(
+            self.optimizer, self.cls, parameters, self.options, shelf.device, state, may_communicate
+        )
         name = self.cls.__name__
         if traits.draws_random_numbers and shelf.layout.world_size > 1:
             raise SwapError(f"{name} draws random numbers, which sharding would reorder. Pass sharding='none'.")
@@ -194,6 +220,7 @@ class Engine:
         shelf = self.shelf
         shelf.place(parameters, tensor_specs(self.optimizer, self.cls, parameters, traits, shelf.layout, self.sharding))
         self._steps_idle |= traits.steps_idle
+        self._uses_closure |= traits.uses_closure
         if self.options.swap_gradients and shelf.store is not None:
             if self._gradient_swap is None:
                 self._gradient_swap = GradientSwap(shelf, self.traffic, _weakly(self.wait, lambda: None))
@@ -217,7 +244,8 @@ class Engine:
                 "cannot take in chunks. Build its layer with sparse=False, or give it a torch.optim.SparseAdam."
             )
         captured = None if gradient is None else capture(gradient, self._gradient_swap)
-        return Participant(parameter, member, weight.detach(), captured, type(weight), parameter.requires_grad)
+        marks = {} if self.cls in known.TRUSTED else dict(vars(parameter))
+        return Participant(parameter, member, weight.detach(), captured, type(weight), parameter.requires_grad, marks)
 
     def _note_gradient_norm(self, participants: Mapping[int, Participant]) -> None:
         if self._gradient_swap is None:

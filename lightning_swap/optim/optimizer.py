@@ -66,8 +66,15 @@ class SwapOptimizer(Optimizer):
             raise ValueError("This optimizer is swapped already. Pass all the options to one SwapOptimizer call.")
         return convert(optimizer, options, Sharding())
 
-    def __init__(self, optimizer: Optimizer, **options: Any) -> None:
-        """The optimizer's own constructor has done all there is to do."""
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        """There is nothing left to do, unless the user calls it again to reset the optimizer."""
+        if not any(argument is self for argument in (*args, *kwargs.values())):
+            super().__init__(*args, **kwargs)
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        attributes = dict(attributes)
+        self.state = attributes.pop("state", self.state)  # torch would write past the property
+        super().__setstate__(attributes)
 
     @property  # type: ignore[override]
     def state(self) -> MutableMapping[Any, Any]:
@@ -76,9 +83,7 @@ class SwapOptimizer(Optimizer):
 
     @state.setter
     def state(self, state: Mapping[Any, Any]) -> None:
-        if state is not self.state:
-            self.state.clear()
-            self.state.update(state)
+        self._swap_engine.replace_state(state)
 
     @torch_internals.as_optimizer_step
     def step(self, closure: Callable[[], Any] | None = None, **step_arguments: Any) -> Any:
@@ -87,7 +92,7 @@ class SwapOptimizer(Optimizer):
             with torch.enable_grad():
                 loss = closure()
         torch_internals.note_step_for_schedulers(self)
-        torch.compiler.disable(self._swap_engine.step)(**step_arguments)
+        torch.compiler.disable(self._swap_engine.step)(closure is not None, **step_arguments)
         return loss
 
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
@@ -159,5 +164,8 @@ def _first_state(engine: Engine, key: Any, state: Any) -> Any:
 
 @functools.cache
 def _swapped_class(cls: type[Optimizer]) -> type[SwapOptimizer]:
+    def construct(_: type, *args: Any, **kwargs: Any) -> Optimizer:
+        return cls(*args, **kwargs)  # `type(optimizer)(parameters)` builds a plain one
+
     # The same name, since loggers and callbacks label their figures with it.
-    return type(cls.__name__, (SwapOptimizer, cls), {"__module__": __name__})
+    return type(cls.__name__, (SwapOptimizer, cls), {"__module__": __name__, "__new__": construct})

@@ -90,6 +90,14 @@ def slice_state(state: dict[Any, Any], piece: Piece) -> dict[Any, Any]:
     return map_leaves(part, state)
 
 
+def marks_for(piece: Piece, marks: dict[str, Any]) -> dict[str, Any]:
+    """A parameter's attributes, with a mask or any other tensor of its shape cut down to the piece."""
+    return {
+        name: piece_of(value, piece) if isinstance(value, Tensor) and value.shape == piece.spec.shape else value
+        for name, value in marks.items()
+    }
+
+
 def join_states(states: list[dict[Any, Any]], first: Piece) -> dict[Any, Any]:
     """The inverse of `slice_state`, for all of a parameter's pieces in order."""
     if first.is_whole:

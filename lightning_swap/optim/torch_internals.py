@@ -1,4 +1,4 @@
-"""Every private torch API that the engine uses. `tests/test_internals.py` fails when one of them moves."""
+"""Every private torch API that the engine uses. `tests/package/test_internals.py` fails when one of them moves."""
 
 import contextlib
 import sys
@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.utils._python_dispatch import TorchDispatchMode
 
 TensorT = TypeVar("TensorT", bound=Tensor)
 OptimizerT = TypeVar("OptimizerT", bound=Optimizer)
@@ -66,12 +67,25 @@ def tensor_without_data(
 
 
 def written_arguments(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
-    """The arguments that an ATen operator changes in place, or returns a view of."""
+    """The arguments that an operator may change in place, or return a view of."""
+    if operator.namespace not in ("aten", "_c10d_functional"):
+        return [args, kwargs]  # `dist.all_reduce`, for one, does not declare what it writes
     return [
         args[position] if position < len(args) else kwargs.get(argument.name)
         for position, argument in enumerate(operator._schema.arguments)
         if argument.alias_info is not None
     ]
+
+
+class BeforeCollectives(TorchDispatchMode):
+    def __init__(self, callback: Callable[[], None]) -> None:
+        super().__init__()
+        self._callback = callback
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if "c10d" in operator.namespace:
+            self._callback()
+        return operator(*args, **(kwargs or {}))
 
 
 def norm_as_in_clipping(tensor: Tensor, order: float) -> Tensor:

@@ -6,19 +6,19 @@ import logging
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-import torch.distributed as dist
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor
 from torch.distributed.algorithms.ddp_comm_hooks.post_localSGD_hook import PostLocalSGDState
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
 from lightning_swap.optim import torch_internals
 from lightning_swap.optim.engine import Engine
 from lightning_swap.optim.errors import SwapError
 from lightning_swap.optim.optimizer import convert, engine_of
-from lightning_swap.optim.ranks.peers import GlooPeers, Peers
+from lightning_swap.optim.ranks.peers import Groups, Peers
 from lightning_swap.optim.ranks.sharding import Sharding, ZeroSharding
 from lightning_swap.optim.state import state_dicts
 
@@ -33,6 +33,7 @@ class Sharder:
 
     def __init__(self, strategy: "SwapStrategy") -> None:
         self.strategy = strategy
+        self.peers = Peers()
 
     def wrap_model(self) -> None:
         """Called on several ranks only, before the optimizers exist."""
@@ -49,6 +50,8 @@ class Sharder:
 
     def before_backward(self, loss: Tensor) -> None: ...
 
+    def after_backward(self) -> None: ...
+
     def teardown(self) -> None: ...
 
     def state_dict(self, optimizer: Optimizer, engine: Engine) -> dict[str, Any]:
@@ -62,12 +65,25 @@ class Sharder:
         return Sharding()
 
 
-class DDPSharder(Sharder):
+class RankSharder(Sharder):
+    """Several ranks."""
+
+    def __init__(self, strategy: "SwapStrategy") -> None:
+        super().__init__(strategy)
+        if strategy.swap_options.swap_gradients:
+            raise SwapError(
+                "swap_gradients=True saves nothing on several ranks, which must hold the gradients to average them. "
+                "Leave it out, or shard the model with SwapModelParallelStrategy, which supports it."
+            )
+        self.groups = Groups(strategy._timeout)
+        self.peers = self.groups.peers()
+
+
+class DDPSharder(RankSharder):
     """`sharding="none"`: DDP averages the gradients, and every rank updates everything."""
 
     def __init__(self, strategy: "SwapStrategy") -> None:
         super().__init__(strategy)
-        refuse_swap_gradients(strategy)
         self.replicated: set[Tensor] = set()
         self._accounted_for: set[Tensor] = set()
         self._buckets_may_move = False
@@ -122,7 +138,7 @@ class DDPSharder(Sharder):
         self.strategy.model = self.strategy.lightning_module
 
     def _sharding(self) -> Sharding:
-        return Sharding(GlooPeers(self.strategy._timeout))
+        return Sharding(self.groups.peers())
 
     def _note_bucket_views(self) -> None:
         self._bucket_views = [(p.grad, p.grad.detach()) for p in self.replicated if p.grad is not None]
@@ -172,11 +188,35 @@ class ZeroSharder(DDPSharder):
                 "With post-local SGD or a process_group of its own, DDP lets ranks hold different weights, so they "
                 "cannot share one optimizer step. Pass sharding='none'."
             )
+        self._is_in_backward = False
+        self._hooks: dict[Tensor, RemovableHandle] = {}
+
+    def wrap_model(self) -> None:
+        super().wrap_model()
+        for parameter in self.replicated:
+            if parameter.requires_grad and parameter not in self._hooks:
+                self._hooks[parameter] = parameter.register_post_accumulate_grad_hook(self._note_gradient)
+
+    def before_backward(self, loss: Tensor) -> None:
+        super().before_backward(loss)
+        self._is_in_backward = True
+
+    def after_backward(self) -> None:
+        self._is_in_backward = False
+
+    def teardown(self) -> None:
+        super().teardown()
+        while self._hooks:
+            self._hooks.popitem()[1].remove()
+
+    def _note_gradient(self, parameter: Tensor) -> None:
+        """DDP does not average what a bare `loss.backward()` adds."""
+        self.gradients_are_averaged &= self._is_in_backward
 
     def _sharding(self) -> Sharding:
         # An overlapped update sends weights while the forward pass may run collectives of its own.
-        group = dist.new_group(timeout=self.strategy._timeout) if self.strategy.swap_options.overlap else None
-        return _CheckedZeroSharding(self, GlooPeers(self.strategy._timeout), group)
+        group = self.groups.next() if self.strategy.swap_options.overlap else None
+        return _CheckedZeroSharding(self, self.groups.peers(), group)
 
 
 class _CheckedZeroSharding(ZeroSharding):
@@ -188,14 +228,6 @@ class _CheckedZeroSharding(ZeroSharding):
         super().check_agreement(optimizer, has_gradient)
         if any(has_gradient.values()) and not self._sharder.gradients_are_averaged:
             raise unaveraged_error()
-
-
-def refuse_swap_gradients(strategy: "SwapStrategy") -> None:
-    if strategy.swap_options.swap_gradients:
-        raise SwapError(
-            "swap_gradients=True saves nothing on several ranks, which must hold the gradients to average them. "
-            "Leave it out, or shard the model with SwapModelParallelStrategy, which supports it."
-        )
 
 
 def late_unfreezing_error() -> SwapError:

@@ -9,8 +9,7 @@ from typing import Any, Literal, get_args
 
 import lightning.pytorch as pl
 from lightning.fabric.utilities.types import _PATH
-from lightning.pytorch.plugins.io import AsyncCheckpointIO, CheckpointIO
-from lightning.pytorch.plugins.io.wrapper import _WrappingCheckpointIO
+from lightning.pytorch.plugins.io import AsyncCheckpointIO
 from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
@@ -20,10 +19,10 @@ from lightning_swap.optim.errors import SwapError
 from lightning_swap.optim.options import MasterWeights, SwapOptions, SwapTo, check_choice
 from lightning_swap.optim.state.stand_in import resolve
 from lightning_swap.optim.tensors import leaves
-from lightning_swap.strategies import checkpoint_format
 from lightning_swap.strategies.base import AnyDeviceStrategy
-from lightning_swap.strategies.checkpoint_io import StreamingCheckpointIO, progress_bar
-from lightning_swap.strategies.host_memory import release_file_pages
+from lightning_swap.strategies.checkpoints import extras
+from lightning_swap.strategies.checkpoints.files import StreamingCheckpointIO, progress_bar
+from lightning_swap.strategies.checkpoints.host_memory import release_file_pages
 from lightning_swap.strategies.sharders import DDPSharder, Sharder, ZeroSharder, non_default_ddp_arguments
 from lightning_swap.strategies.swap_support import SwapSupport
 
@@ -131,6 +130,11 @@ class SwapStrategy(SwapSupport, AnyDeviceStrategy):
         self._sharder.before_backward(closure_loss)
         super().pre_backward(closure_loss)
 
+    @override
+    def post_backward(self, closure_loss: Tensor) -> None:
+        super().post_backward(closure_loss)
+        self._sharder.after_backward()
+
     @contextlib.contextmanager
     @override
     def block_backward_sync(self) -> Iterator[None]:
@@ -145,7 +149,8 @@ class SwapStrategy(SwapSupport, AnyDeviceStrategy):
 
     @override
     def _convert(self, optimizer: Optimizer) -> Optimizer:
-        return self._sharder.convert(optimizer)
+        with self._sharder.peers.together("setting up the optimizer"):
+            return self._sharder.convert(optimizer)
 
     @override
     def _after_conversion(self) -> None:
@@ -168,20 +173,6 @@ class SwapStrategy(SwapSupport, AnyDeviceStrategy):
 
     # Checkpoints.
 
-    @property
-    @override
-    def checkpoint_io(self) -> CheckpointIO:
-        if self._checkpoint_io is None:
-            self._checkpoint_io = StreamingCheckpointIO()
-        elif isinstance(self._checkpoint_io, _WrappingCheckpointIO):
-            self._checkpoint_io.checkpoint_io = StreamingCheckpointIO()  # takes effect only where none was given
-        return self._checkpoint_io
-
-    @checkpoint_io.setter
-    @override
-    def checkpoint_io(self, checkpoint_io: CheckpointIO) -> None:
-        self._checkpoint_io = checkpoint_io
-
     @override
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         engine = self._engine_of(optimizer)
@@ -192,7 +183,7 @@ class SwapStrategy(SwapSupport, AnyDeviceStrategy):
         failure = None
         try:
             if self.is_global_zero:
-                self._write(checkpoint_format.with_extras(checkpoint, self._class_names()), filepath, storage_options)
+                self._write(extras.with_extras(checkpoint, self._class_names()), filepath, storage_options)
         except Exception as error:
             failure = error
         for engine in self.engines:
@@ -204,7 +195,7 @@ class SwapStrategy(SwapSupport, AnyDeviceStrategy):
     @override
     def load_checkpoint(self, checkpoint_path: _PATH, weights_only: bool | None = None) -> dict[str, Any]:
         checkpoint = self.checkpoint_io.load_checkpoint(checkpoint_path, weights_only=weights_only)
-        checkpoint_format.refuse_newer_format(checkpoint)
+        extras.refuse_newer_format(checkpoint)
         return checkpoint
 
     @override
@@ -216,12 +207,13 @@ class SwapStrategy(SwapSupport, AnyDeviceStrategy):
     @override
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         self._convert_new_optimizers()
-        states = checkpoint_format.optimizer_states(checkpoint, self._class_names())
-        for optimizer, state in zip(self.optimizers, states, strict=False):
-            if (engine := self._engine_of(optimizer)) is not None:
-                with progress_bar("Restoring optimizer state", None, " chunks") as bar:
-                    observers = {"on_read": release_file_pages, "on_chunk": bar.update}
-                    self._sharder.load_state_dict(optimizer, engine, state, **observers)
+        with self._restoring(self._sharder.peers):
+            states = extras.optimizer_states(checkpoint, self._class_names())
+            for optimizer, state in zip(self.optimizers, states, strict=False):
+                if (engine := self._engine_of(optimizer)) is not None:
+                    with progress_bar("Restoring optimizer state", None, " chunks") as bar:
+                        observers = {"on_read": release_file_pages, "on_chunk": bar.update}
+                        self._sharder.load_state_dict(optimizer, engine, state, **observers)
 
     def _write(self, checkpoint: dict[str, Any], path: _PATH, storage_options: Any) -> None:
         if isinstance(self.checkpoint_io, StreamingCheckpointIO):
@@ -230,9 +222,3 @@ class SwapStrategy(SwapSupport, AnyDeviceStrategy):
             # The asynchronous plugin clones every tensor before it returns. Any other may keep what it is given.
             is_cloned = type(self.checkpoint_io) is AsyncCheckpointIO
             super().save_checkpoint(checkpoint if is_cloned else resolve(checkpoint), path, storage_options)
-
-    def _class_names(self) -> list[str]:
-        engines = map(self._engine_of, self.optimizers)
-        return [
-            (e.cls if e else type(optimizer)).__name__ for e, optimizer in zip(engines, self.optimizers, strict=True)
-        ]

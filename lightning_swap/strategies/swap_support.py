@@ -1,11 +1,13 @@
 """What every swap strategy does, whichever of Lightning's it is built on."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import lightning.pytorch as pl
 from lightning.pytorch.core.optimizer import _MockOptimizer
+from lightning.pytorch.plugins.io import CheckpointIO
+from lightning.pytorch.plugins.io.wrapper import _WrappingCheckpointIO
 from lightning.pytorch.strategies import ParallelStrategy
 from torch import Tensor
 from torch.optim import Optimizer
@@ -14,6 +16,8 @@ from typing_extensions import override
 from lightning_swap.optim.engine import Engine
 from lightning_swap.optim.optimizer import engine_of
 from lightning_swap.optim.options import SwapOptions
+from lightning_swap.optim.ranks.peers import Peers
+from lightning_swap.strategies.checkpoints.files import StreamingCheckpointIO
 
 
 class SwapSupport(ParallelStrategy):
@@ -21,6 +25,7 @@ class SwapSupport(ParallelStrategy):
 
     swap_options: SwapOptions
     _is_failing = False
+    _set_aside: list[Optimizer] | None = None
 
     @property
     def engines(self) -> list[Engine]:
@@ -36,7 +41,11 @@ class SwapSupport(ParallelStrategy):
     @override
     def setup(self, trainer: "pl.Trainer") -> None:
         self._is_failing = False
-        super().setup(trainer)
+        self._set_aside = []
+        try:
+            super().setup(trainer)
+        finally:
+            self.optimizers, self._set_aside = self._set_aside or self.optimizers, None
         if trainer.state.fn == "fit":
             # Only now: Lightning's set-up ends by moving every optimizer's state to the device.
             self._convert_optimizers(self.optimizers)
@@ -45,6 +54,9 @@ class SwapSupport(ParallelStrategy):
     def setup_optimizers(self, trainer: "pl.Trainer") -> None:
         self._reset_optimizers_and_schedulers()  # an earlier fit's store is freed before the next is claimed
         super().setup_optimizers(trainer)
+        if self._set_aside is not None and any(map(self._engine_of, self.optimizers)):
+            # One that is swapped already is hidden from the rest of the set-up, which would fetch all its state.
+            self._set_aside, self.optimizers = self.optimizers, [o for o in self.optimizers if not self._engine_of(o)]
 
     @override
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
@@ -87,6 +99,20 @@ class SwapSupport(ParallelStrategy):
             engine.settle()
         super().on_train_end()
 
+    @property
+    @override
+    def checkpoint_io(self) -> CheckpointIO:
+        if self._checkpoint_io is None:
+            self._checkpoint_io = StreamingCheckpointIO()
+        elif isinstance(self._checkpoint_io, _WrappingCheckpointIO):
+            self._checkpoint_io.checkpoint_io = StreamingCheckpointIO()  # takes effect only where none was given
+        return self._checkpoint_io
+
+    @checkpoint_io.setter
+    @override
+    def checkpoint_io(self, checkpoint_io: CheckpointIO) -> None:
+        self._checkpoint_io = checkpoint_io
+
     @override
     def lightning_module_state_dict(self) -> dict[str, Any]:
         self._wait()  # raises after a broken step, so that not even the weights alone are saved
@@ -103,6 +129,10 @@ class SwapSupport(ParallelStrategy):
         for engine in engines:
             with contextlib.suppress(*([Exception] if self._is_failing else [])):
                 engine.schedule.wait()
+        module = self.lightning_module
+        is_fetched = self.swap_options.swap_gradients and self.root_device.type != "cpu"
+        if is_fetched and module is not None and module.automatic_optimization:
+            module.zero_grad()  # they are spent, and moving the model would fetch them all into host memory
         # Lightning would fetch all state to move it to the CPU. It stays in the store, for a later save_checkpoint.
         optimizers, self._optimizers = self._optimizers, []
         try:
@@ -125,6 +155,24 @@ class SwapSupport(ParallelStrategy):
             self._after_conversion()
 
     def _after_conversion(self) -> None: ...
+
+    @contextlib.contextmanager
+    def _restoring(self, peers: Peers) -> Iterator[None]:
+        """A resume that fails on any rank must not be saved, perhaps over the checkpoint that it was reading."""
+        try:
+            with peers.together("resuming the optimizers"):
+                yield
+        except BaseException as error:
+            for engine in self.engines:
+                engine.note_failure(error)
+            raise
+
+    def _plain_class(self, optimizer: Optimizer) -> type[Optimizer]:
+        engine = self._engine_of(optimizer)
+        return engine.cls if engine else type(optimizer)
+
+    def _class_names(self) -> list[str]:
+        return [self._plain_class(optimizer).__name__ for optimizer in self.optimizers]
 
     def _wait(self) -> None:
         for engine in self.engines:

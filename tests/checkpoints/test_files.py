@@ -16,12 +16,13 @@ from lightning.pytorch.strategies import DDPStrategy
 from lightning_swap import SwapError, SwapStrategy
 from lightning_swap.optim.state.snapshot import SavedTensor
 from lightning_swap.optim.tensors import leaves
-from lightning_swap.strategies import checkpoint_io
-from lightning_swap.strategies.archive import Archive
-from lightning_swap.strategies.host_memory import release_file_pages
+from lightning_swap.strategies.checkpoints import files
+from lightning_swap.strategies.checkpoints.archive import Archive
+from lightning_swap.strategies.checkpoints.host_memory import release_file_pages
 from tests.checkpoints.test_resume import resumed, saved
 from tests.support import processes
-from tests.support.parity import Module, assert_same, fit, fitted
+from tests.support.comparing import assert_same
+from tests.support.parity import Module, fit, fitted
 
 
 def test_the_archive_holds_whatever_torch_save_does():
@@ -155,7 +156,7 @@ def test_releasing_pages_keeps_values_and_edits():
 
 
 def test_long_saves_and_loads_show_progress(monkeypatch, capsys):
-    monkeypatch.setattr(checkpoint_io, "SECONDS_BEFORE_PROGRESS", 0)
+    monkeypatch.setattr(files, "SECONDS_BEFORE_PROGRESS", 0)
     resumed("swap", saved("swap", "long.ckpt"))
     shown = capsys.readouterr().err
     assert all(title in shown for title in ("Saving checkpoint", "Checking checkpoint", "Restoring optimizer state"))

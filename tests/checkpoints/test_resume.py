@@ -13,7 +13,8 @@ from lightning.pytorch.strategies import DDPStrategy
 
 from lightning_swap import SwapStrategy, muon_with_adamw
 from tests.support import processes
-from tests.support.parity import OPTION_SETS, MasterLoop, Module, adamw, assert_same, fit, fitted
+from tests.support.comparing import assert_same
+from tests.support.parity import OPTION_SETS, MasterLoop, Module, adamw, fit, fitted
 
 VERSION_1 = Path(__file__).with_name("format_version_1.ckpt")
 

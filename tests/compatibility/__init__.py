@@ -1,3 +1,3 @@
 import pytest
 
-pytest.register_assert_rewrite("tests.compatibility.cases", "tests.compatibility.comparing")
+pytest.register_assert_rewrite("tests.compatibility.cases")

@@ -11,13 +11,13 @@ from unittest import mock
 
 import lightning as L
 import torch
-from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 
 from lightning_swap import SwapStrategy
 from lightning_swap.optim.state.state_dicts import EXTRAS
 from lightning_swap.optim.step.gradients import StoredGradient
 from tests.compatibility.master_reference import with_masters
+from tests.support.ranks import RunningRanks
 
 QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
 TIMEOUT = timedelta(seconds=30)
@@ -67,18 +67,11 @@ class Run:
         return trainer
 
     def _strategy(self, ddp):
-        ddp = {**ddp, "timeout": TIMEOUT, "cluster_environment": Launched()} if self.ranks > 1 else {}
+        ddp = {**ddp, "timeout": TIMEOUT, "cluster_environment": RunningRanks()} if self.ranks > 1 else {}
         if not self.is_reference:
             return SwapStrategy(swap_dir="swap", **self.setup.options, **ddp)
         cls = DDPStrategy if self.ranks > 1 else SingleDeviceStrategy
         return (cls if self.setup.master_weights == "auto" else with_masters(cls, self.setup.master_weights))(**ddp)
-
-
-class Launched(LightningEnvironment):
-    """Leaves the environment's variables in place for the process's next Trainer."""
-
-    def teardown(self):
-        pass
 
 
 def plain_state(optimizer):

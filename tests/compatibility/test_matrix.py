@@ -8,11 +8,10 @@ from collections import Counter
 import pytest
 
 from tests.compatibility.cases import CASES, run_case
-from tests.compatibility.comparing import assert_same
-from tests.compatibility.rank_pair import RankPair
 from tests.compatibility.runs import outcome
 from tests.compatibility.setups import SETUPS, Setup
-from tests.support.processes import ProcessFailed
+from tests.support import ranks
+from tests.support.comparing import assert_same
 
 
 def spread(case):
@@ -33,17 +32,14 @@ def cells():
 @pytest.fixture(scope="module")
 def outcomes(tmp_path_factory):
     """Gives each rank's outcome of a case. The references are kept."""
-    pair = RankPair()
 
+    @functools.lru_cache(len(SETUPS))
     def run(name, setup, is_reference):
-        arguments = functools.partial(run_case, name), setup, is_reference, tmp_path_factory.mktemp(name)
-        results = [outcome(*arguments)] if setup.ranks == 1 else pair.run(outcome, *arguments)
-        if any(isinstance(result, ProcessFailed) for result in results):
-            raise ProcessFailed("\n".join(map(str, results)))
-        return results
+        arguments = {"case": functools.partial(run_case, name), "setup": setup, "is_reference": is_reference}
+        arguments["folder"] = tmp_path_factory.mktemp(name)
+        return [outcome(**arguments)] if setup.ranks == 1 else ranks.run(setup.ranks, outcome, **arguments)
 
-    yield functools.lru_cache(len(SETUPS))(run)
-    pair.stop()
+    return run
 
 
 @pytest.mark.parametrize(("case", "setup"), list(cells()))

@@ -4,7 +4,8 @@ import torch
 from torch import nn
 
 from lightning_swap import SwapOptimizer, SwapStrategy, muon_with_adamw
-from tests.support.parity import MasterLoop, Module, adamw, assert_same, engine, fit, fitted, outcome, train
+from tests.support.comparing import assert_same
+from tests.support.parity import MasterLoop, Module, adamw, engine, fit, fitted, outcome, train
 
 OPTION_SETS = {
     "host": {},

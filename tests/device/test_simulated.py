@@ -12,7 +12,8 @@ import lightning_swap
 from lightning_swap import SwapOptimizer
 from tests.device import checks
 from tests.support import processes, simulated_npu
-from tests.support.parity import adamw, assert_same, outcome, train
+from tests.support.comparing import assert_same
+from tests.support.parity import adamw, outcome, train
 
 PACKAGE = Path(lightning_swap.__file__).parent
 WAITS = ("wait_event", "wait_stream", "synchronize")
@@ -84,6 +85,16 @@ def steps_back_to_back():
         optimizer.zero_grad(set_to_none=False)
 
 
+def last_chunk_comes_first():
+    """It leaves through the last slot in one step, and comes back through the first in the next."""
+    weights = [torch.nn.Parameter(torch.ones(4096, device="npu")) for _ in range(3)]
+    optimizer = SwapOptimizer(torch.optim.AdamW(weights))
+    for active in (weights, weights[-1:]):
+        sum(weight.sum() for weight in active).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
 def faults_without(file, line):
     """Takes one wait out of the source, in this process only, and reports what goes wrong."""
     tree = ast.parse((PACKAGE / file).read_text())
@@ -104,6 +115,7 @@ def faults_without(file, line):
 
     device = simulated_npu.install()
     steps_back_to_back()
+    last_chunk_comes_first()
     expected = outcome(*train(adamw, device="npu", steps=3))
     for options in checks.OPTION_SETS.values():
         try:

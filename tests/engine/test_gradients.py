@@ -1,3 +1,6 @@
+import gc
+import weakref
+
 import pytest
 import torch
 from torch import nn
@@ -5,7 +8,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
 
 from lightning_swap import SwapError, SwapOptimizer
-from tests.support.parity import Net, adamw, assert_same, engine, outcome, tokens_for, train
+from tests.support.comparing import assert_same
+from tests.support.parity import Net, adamw, engine, outcome, tokens_for, train
 
 clip_norm, clip_value = nn.utils.clip_grad_norm_, nn.utils.clip_grad_value_
 
@@ -124,3 +128,19 @@ def test_a_gradient_kept_past_the_next_backward_is_refused():
     model(tokens_for(1), 0).backward()
     with pytest.raises(SwapError, match=r"earlier backward pass.*clone"):
         old.sum()
+
+
+def test_gradients_outlive_their_optimizer_but_keep_no_store_once_the_model_is_gone():
+    model, plain = Net(), Net()
+    optimizer = SwapOptimizer(adamw(model), swap_gradients=True)
+    for each in (model, plain):
+        each(tokens_for(0), 0).backward()
+    store = weakref.ref(engine(optimizer).shelf.store)
+    model.cpu()
+    assert engine(optimizer).traffic.bytes_read == 0  # nothing had to move
+
+    del optimizer
+    assert_same(model.norm.weight.grad.clone(), plain.norm.weight.grad)
+    del model
+    gc.collect()
+    assert store() is None

@@ -11,7 +11,7 @@ from lightning_swap.optim.options import SwapOptions
 from lightning_swap.optim.planning import layout as layout_module
 from lightning_swap.optim.planning.layout import CUT_MULTIPLE, Layout, TensorSpec
 from lightning_swap.optim.storage.stores import slab_sizes
-from tests.support.parity import assert_same
+from tests.support.comparing import assert_same
 
 
 def random_shape(rng, largest):

@@ -5,12 +5,12 @@ import torch
 from torch import nn
 
 from lightning_swap import SwapError, SwapOptimizer, muon_with_adamw
+from tests.support.comparing import assert_same
 from tests.support.parity import (
     OPTION_SETS,
     MasterLoop,
     Net,
     adamw,
-    assert_same,
     engine,
     outcome,
     run_steps,

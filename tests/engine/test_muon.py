@@ -3,7 +3,8 @@ import torch
 from torch import nn
 
 from lightning_swap import SwapOptimizer, muon_with_adamw
-from tests.support.parity import assert_same, engine, outcome
+from tests.support.comparing import assert_same
+from tests.support.parity import engine, outcome
 
 
 class Model(nn.Module):

@@ -12,7 +12,8 @@ from torch import nn
 from lightning_swap import SwapError, SwapOptimizer, SwapStrategy
 from lightning_swap.optim.options import SwapOptions
 from lightning_swap.optim.storage import folders
-from tests.support.parity import Net, adamw, assert_same, engine, outcome, train
+from tests.support.comparing import assert_same
+from tests.support.parity import Net, adamw, engine, outcome, train
 
 
 @pytest.mark.parametrize("build", [SwapStrategy, lambda **options: SwapOptimizer(adamw(Net()), **options)])

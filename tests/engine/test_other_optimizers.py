@@ -7,7 +7,8 @@ import torch
 from torch import optim
 
 from lightning_swap import SwapError, SwapOptimizer
-from tests.support.parity import Net, assert_same, engine, outcome, train, two_groups
+from tests.support.comparing import assert_same
+from tests.support.parity import Net, engine, outcome, tokens_for, train, two_groups
 
 
 class Custom(optim.Optimizer):
@@ -126,6 +127,38 @@ class NeedsLargeTensors(Custom):
         super().update(group, p)
 
 
+class Masked(optim.AdamW):
+    @torch.no_grad()
+    def step(self, closure=None):
+        super().step()
+        for group in self.param_groups:
+            for p in group["params"]:
+                p.mul_(getattr(p, "mask", 1))
+
+
+class SkipsOverflows(Custom):
+    def step(self, closure=None):
+        if all(p.grad.isfinite().all() for _, p in self.active()):
+            super().step()
+
+
+class KeepsIds(Custom):
+    def __init__(self, parameters, lr):
+        super().__init__(parameters, lr)
+        self.undecayed = {id(p) for p in self.param_groups[1]["params"]}
+
+
+class LooksAhead(Custom):
+    @torch.no_grad()
+    def step(self, closure=None):
+        if closure is not None:
+            for p in self.param_groups[0]["params"]:
+                p.mul_(0.5)
+            with torch.enable_grad():
+                closure()
+        super().step()
+
+
 def maker(cls, granularity=None):
     def make(model):
         optimizer = cls(two_groups(model.parameters()), lr=1e-2)
@@ -183,6 +216,8 @@ def test_a_declaration_lets_in_what_the_probe_cannot_try():
         (maker(GlobalNorm), {}, "GlobalNorm cannot be stepped.*other weights in chunks"),
         (lambda model: GlobalNorm(model.parameters(), lr=0.0), {}, "GlobalNorm cannot be stepped"),
         (maker(SharedStatistic), {}, "SharedStatistic cannot be stepped.*its 'd'"),
+        (maker(SkipsOverflows), {}, "SkipsOverflows cannot be stepped.*not finite"),
+        (maker(KeepsIds), {}, "KeepsIds keeps the `id` of parameters"),
         (maker(Lookahead), {}, r"Lookahead wraps another optimizer \(SGD\)"),
         (maker(TrustRatio, "element"), {}, "Remove swap_granularity"),
         (maker(NeedsLargeTensors), {}, "NeedsLargeTensors failed a trial step.*swap_granularity = 'tensor'"),
@@ -206,3 +241,24 @@ def test_a_replaced_step_is_refused():
     optimizer.step = lambda: None
     with pytest.raises(SwapError, match="replaced on the instance"):
         SwapOptimizer(optimizer)
+
+
+@pytest.mark.parametrize("granularity", [None, "element"])
+@pytest.mark.parametrize("swap", [{}, {"overlap": True}], ids=str)
+def test_a_tensor_set_on_a_parameter_reaches_the_optimizer(swap, granularity):
+    def make(model):
+        model.embedding.weight.mask = model.embedding.weight > 0
+        return maker(Masked, granularity)(model)
+
+    model, optimizer = train(make, swap)
+    assert_same(outcome(model, optimizer), outcome(*train(make)))
+    assert not model.embedding.weight[~model.embedding.weight.mask].any()
+    assert is_sliced(optimizer) == bool(granularity)
+
+
+def test_one_that_does_more_with_its_closure_is_refused_only_when_it_gets_one():
+    model, optimizer = train(maker(LooksAhead), {})
+    expected = outcome(*train(maker(LooksAhead)))
+    with pytest.raises(SwapError, match=r"LooksAhead cannot be stepped.*its closure"):
+        optimizer.step(lambda: model(tokens_for(0), 0).backward())
+    assert_same(outcome(model, optimizer), expected)

@@ -13,7 +13,8 @@ from torch import nn
 from lightning_swap import SwapError, SwapOptimizer
 from lightning_swap.optim.overlap import schedules
 from tests.support import processes
-from tests.support.parity import assert_same, engine
+from tests.support.comparing import assert_same
+from tests.support.parity import engine
 
 
 def finish_all_updates():
@@ -136,6 +137,7 @@ def test_raw_kernels_and_schedulers_see_the_same_as_without_overlap():
         lambda weight: torch.add(torch.ones(90), other=weight),
         lambda weight: weight.tolist(),
         lambda weight: weight[0],
+        lambda weight: torch.vmap(torch.neg)(weight),
         lambda weight: repr(weight),
         lambda weight: raw_first_element(weight.data_ptr()),
         lambda weight: [type(copied := copy.deepcopy(weight)), copied],
@@ -159,6 +161,19 @@ def test_an_alias_taken_earlier_is_current():
     alias = model.layers[1].weight.data
     stepped(True, model=model)
     assert_same(alias, stepped(False)[0].layers[1].weight)
+
+
+@pytest.mark.parametrize("take", [lambda p: p.grad, lambda p: p.grad.data], ids=["gradient", "alias"])
+def test_a_gradient_taken_before_the_step_may_be_zeroed_after_it(take):
+    def run(overlap):
+        model, optimizer = stepped(overlap)
+        model(torch.ones(2, 90)).backward()
+        gradients = [take(p) for p in model.parameters() if p.grad is not None]
+        optimizer.step()
+        torch._foreach_zero_(gradients)
+        return model.state_dict()
+
+    assert_same(run(True), run(False))
 
 
 def test_what_forward_needs_first_is_resident():

@@ -5,17 +5,8 @@ import torch
 from torch.utils.data import DataLoader
 
 from lightning_swap import SwapError, SwapStrategy, muon_with_adamw
-from tests.support.parity import (
-    OPTION_SETS,
-    MasterLoop,
-    Module,
-    assert_same,
-    fit,
-    fitted,
-    loader,
-    make_trainer,
-    tokens_for,
-)
+from tests.support.comparing import assert_same
+from tests.support.parity import OPTION_SETS, MasterLoop, Module, fit, fitted, loader, make_trainer, tokens_for
 
 CLIPPED = {"gradient_clip_val": 0.05, "accumulate_grad_batches": 2}
 

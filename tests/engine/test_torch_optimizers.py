@@ -7,7 +7,8 @@ from torch import nn, optim
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from lightning_swap import SwapError, SwapOptimizer
-from tests.support.parity import OPTION_SETS, Net, adamw, assert_same, engine, outcome, run_steps, train, two_groups
+from tests.support.comparing import assert_same
+from tests.support.parity import OPTION_SETS, Net, adamw, engine, outcome, run_steps, train, two_groups
 
 VARIANTS = [
     (optim.Adadelta, {}),

@@ -11,11 +11,12 @@ import pytest
 import torch
 
 from lightning_swap import SwapStrategy
-from tests.compatibility.comparing import assert_same
 from tests.compatibility.master_reference import RULES, step_on_masters
 from tests.compatibility.models import FEATURES, Net
-from tests.compatibility.runs import QUIET, Launched
+from tests.compatibility.runs import QUIET
 from tests.compatibility.setups import SETUPS, Setup
+from tests.support.comparing import assert_same
+from tests.support.ranks import RunningRanks
 
 PLAIN = Setup()
 ALL_OPTIONS = Setup(swap_gradients=True, overlap=True)
@@ -65,7 +66,7 @@ def save(trainer):
 
 
 def make_trainer(setup, *callbacks, timeout=60, swap_dir="swap", **flags):
-    ddp = {"timeout": timedelta(seconds=timeout), "cluster_environment": Launched()} if setup.ranks > 1 else {}
+    ddp = {"timeout": timedelta(seconds=timeout), "cluster_environment": RunningRanks()} if setup.ranks > 1 else {}
     saves = any(isinstance(callback, L.pytorch.callbacks.Checkpoint) for callback in callbacks)
     return L.Trainer(
         accelerator="cpu",

@@ -80,6 +80,7 @@ def break_saves(setup):
     errors = []
 
     def try_to_save(trainer):
+        trainer.strategy.engines[0].wait()  # or the fault would hit an overlapped update
         for rank, fault, pattern in save_faults(setup):
             with fault() if trainer.global_rank == rank else contextlib.nullcontext():
                 errors.append((error_of(save, trainer), pattern))

@@ -2,13 +2,11 @@
 
 import os
 import warnings
-from collections import deque
 from datetime import timedelta
 
 import lightning as L
 import torch
 import torch.distributed as dist
-from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import ModelParallelStrategy
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -17,6 +15,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 from lightning_swap.optim.tensors import map_leaves
 from lightning_swap.strategies.model_parallel import SwapModelParallelStrategy
+from tests.support.ranks import RunningRanks
 
 WIDTH = 12
 HIDDEN = 1204  # several chunks for each matrix, and uneven on three ranks
@@ -142,15 +141,6 @@ class IdleExperts(Model):
             self.net.experts.weight.grad = None
 
 
-class RunningRanks(LightningEnvironment):
-    @property
-    def creates_processes_externally(self):
-        return True
-
-    def teardown(self):
-        """The same ranks run the next trainer."""
-
-
 def world_size():
     return int(os.environ["WORLD_SIZE"])
 
@@ -193,25 +183,6 @@ def outcome(trainer):
     """The weights, and each optimizer's state and groups."""
     weights = dict(trainer.lightning_module.state_dict())
     return whole({"weights": weights, "optimizers": [optimizer.state_dict() for optimizer in trainer.optimizers]})
-
-
-def assert_same(actual, expected, path=""):
-    if isinstance(expected, torch.Tensor):
-        assert (type(actual), actual.dtype) == (type(expected), expected.dtype), path
-        if isinstance(expected, DTensor):
-            assert actual.placements == expected.placements, path
-            actual, expected = actual.to_local(), expected.to_local()
-        assert torch.equal(actual, expected), path
-    elif isinstance(expected, dict):
-        assert actual.keys() == expected.keys(), path
-        for key in expected:
-            assert_same(actual[key], expected[key], f"{path}/{key}")
-    elif isinstance(expected, list | tuple | deque):
-        assert (type(actual), len(actual)) == (type(expected), len(expected)), path
-        for index, (first, second) in enumerate(zip(actual, expected, strict=True)):
-            assert_same(first, second, f"{path}/{index}")
-    else:
-        assert actual == expected, path
 
 
 def on_first_rank(function, *args):

@@ -18,20 +18,11 @@ from torch.distributed.tensor import DTensor
 
 from lightning_swap import SwapStrategy, muon_with_adamw
 from lightning_swap.optim.state.stand_in import StandIn
-from tests.model_parallel import models, ranks
-from tests.model_parallel.models import (
-    IdleExperts,
-    Model,
-    assert_same,
-    fit,
-    make_trainer,
-    outcome,
-    parent,
-    rank,
-    swapped,
-    whole,
-)
-from tests.model_parallel.ranks import on_ranks
+from tests.model_parallel import models
+from tests.model_parallel.models import IdleExperts, Model, fit, make_trainer, outcome, parent, rank, swapped, whole
+from tests.support import ranks
+from tests.support.comparing import assert_same
+from tests.support.ranks import on_ranks
 
 both_formats = pytest.mark.parametrize("as_folder", [True, False], ids=["folder", "file"])
 
@@ -126,6 +117,14 @@ def test_shards_that_were_idle_keep_their_own_step_count(as_folder, precision, i
     trainer = assert_resumes(build, as_folder, tp=2, precision=precision)
     steps = trainer.optimizers[0].state[trainer.model.net.experts.weight]["step"]
     assert steps == (6 - idle_steps if rank() == 0 else 6)
+
+
+@on_ranks(2)
+def test_uneven_shards_that_are_cut_anew_are_named():
+    fit(IdleExperts(1, ranks=[0], hidden=16), swapped(2)).save_checkpoint("uneven.ckpt")
+    trainer = models.make_trainer(swapped(), max_epochs=2)
+    with pytest.warns(UserWarning, match="net.experts.weight had taken different numbers of steps"):
+        trainer.fit(Model(models.fsdp_by_columns, hidden=16), ckpt_path="uneven.ckpt")
 
 
 @on_ranks(2)

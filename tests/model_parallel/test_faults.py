@@ -20,12 +20,14 @@ from torch.distributed.tensor import DTensor, Partial
 
 from lightning_swap import SwapError, muon_with_adamw
 from lightning_swap.optim.storage.disk import DiskStore
-from lightning_swap.strategies.archive import Archive
+from lightning_swap.strategies.checkpoints.archive import Archive
 from lightning_swap.strategies.model_parallel import SwapModelParallelStrategy
-from tests.model_parallel import models, ranks
-from tests.model_parallel.models import Model, assert_same, fit, on_first_rank, outcome, parent, rank, swapped
-from tests.model_parallel.ranks import on_ranks
+from tests.model_parallel import models
+from tests.model_parallel.models import Model, fit, on_first_rank, outcome, parent, rank, swapped
+from tests.support import ranks
+from tests.support.comparing import assert_same
 from tests.support.processes import ProcessFailed, outcomes_on_ranks, run_on_ranks
+from tests.support.ranks import on_ranks
 
 both_formats = pytest.mark.parametrize("as_folder", [True, False], ids=["folder", "file"])
 
@@ -196,7 +198,7 @@ def test_a_foreign_or_newer_checkpoint_is_refused(as_folder):
     }
     for message, optimizer in others.items():
         assert_refused(Model(optimizer=optimizer, hidden=16), "run.ckpt", message)
-    with mock.patch("lightning_swap.strategies.checkpoint_format.FORMAT_VERSION", 2):
+    with mock.patch("lightning_swap.strategies.checkpoints.extras.FORMAT_VERSION", 2):
         trainer.save_checkpoint("newer.ckpt")
     assert_refused(Model(hidden=16), "newer.ckpt", "format version 2")
 

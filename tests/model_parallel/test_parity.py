@@ -16,7 +16,6 @@ from tests.model_parallel import models
 from tests.model_parallel.models import (
     IdleExperts,
     Model,
-    assert_same,
     fit,
     make_trainer,
     outcome,
@@ -26,7 +25,8 @@ from tests.model_parallel.models import (
     whole,
     world_size,
 )
-from tests.model_parallel.ranks import on_ranks
+from tests.support.comparing import assert_same
+from tests.support.ranks import on_ranks
 
 OPTIMIZERS = {
     "fused AdamW": lambda m: torch.optim.AdamW(m.parameters(), lr=0.01, fused=True),
@@ -98,7 +98,7 @@ class GradientWatch(L.Callback):
         trainer.optimizers[0].register_step_post_hook(lambda *_: self.look(module))
 
     def on_before_optimizer_step(self, trainer, module, optimizer):
-        self.norms.append(torch.cat([g.flatten() for g in whole([p.grad for p in module.parameters()])]).norm())
+        self.norms.append(torch.cat([g.flatten() for g in whole([p.grad.clone() for p in module.parameters()])]).norm())
 
     def look(self, module):
         for name, parameter in module.named_parameters():

@@ -10,8 +10,9 @@ import torch
 from lightning_swap import SwapError, muon_with_adamw
 from lightning_swap.optim.ranks import dtensors
 from tests.model_parallel import models
-from tests.model_parallel.models import IdleExperts, Model, assert_same, fit, outcome, swapped, whole, world_size
-from tests.model_parallel.ranks import on_ranks
+from tests.model_parallel.models import IdleExperts, Model, fit, outcome, swapped, whole, world_size
+from tests.support.comparing import assert_same
+from tests.support.ranks import on_ranks
 
 
 class Lamb(torch.optim.Optimizer):

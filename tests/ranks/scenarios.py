@@ -1,11 +1,12 @@
 """Training runs on several ranks. Each takes a function that builds the strategy, and returns the fitted trainer."""
 
 import torch
-from lightning.pytorch.plugins import MixedPrecision
+from lightning.pytorch.plugins import LayerSync, MixedPrecision
 from torch import nn
+from torch.distributed.nn.functional import all_reduce
 
 from lightning_swap import muon_with_adamw
-from tests.support.parity import Module, adamw, fit
+from tests.support.parity import WIDTH, Module, adamw, fit
 
 
 def plain(strategy):
@@ -67,15 +68,56 @@ def group_added(strategy):
 class Unfreezes(Module):
     def on_train_batch_start(self, batch, batch_idx):
         self.net.frozen.requires_grad_(batch_idx >= 2)
+        strategy = self.trainer.strategy
+        if batch_idx == 2 and not hasattr(strategy, "swap_options"):
+            # Plain DDP never averages a layer that was frozen when it was built, so the reference is built again.
+            strategy.model._remove_autograd_hooks()
+            strategy.model = self
+            strategy.configure_ddp()
 
 
 def unfrozen(strategy):
-    """Plain DDP never averages a layer that was frozen when it was built, so the reference starts with it trainable."""
-    module, strategy = Unfreezes(), strategy(find_unused_parameters=True)
-    module.net.frozen.requires_grad_(not hasattr(strategy, "swap_options"))
-    trainer = fit(strategy, module)
+    trainer = fit(strategy(find_unused_parameters=True), module := Unfreezes())
     assert not torch.equal(module.net.frozen.weight, Module().net.frozen.weight)
     return trainer
+
+
+class SyncedNorm(nn.BatchNorm1d):
+    """Torch's SyncBatchNorm refuses a CPU. This has its parameters and buffers, and a collective in each direction."""
+
+    def forward(self, hidden):
+        rank, ranks = torch.distributed.get_rank(), torch.distributed.get_world_size()
+        everyones = all_reduce(torch.cat([hidden * (other == rank) for other in range(ranks)]))
+        return super().forward(everyones).chunk(ranks)[rank]
+
+
+class SyncsNorms(LayerSync):
+    def apply(self, model):
+        model.net.norm = SyncedNorm(WIDTH)
+        return model
+
+    def revert(self, model):
+        return model
+
+
+def synced_batch_norm(strategy):
+    trainer = fit(strategy(), plugins=SyncsNorms())
+    assert trainer.lightning_module.net.norm.num_batches_tracked == 8
+    return trainer
+
+
+class LeavesParametersOut(Module):
+    """They are in no optimizer, but count in the norm."""
+
+    def __init__(self):
+        super().__init__(lambda net: torch.optim.SGD(net.experts.parameters(), lr=1.0, momentum=0.9))
+
+    def on_before_optimizer_step(self, optimizer):
+        assert nn.utils.clip_grad_norm_(self.parameters(), 0.05) > 0.05
+
+
+def parameters_left_out(strategy):
+    return fit(strategy(), LeavesParametersOut())
 
 
 class Overflows(Module):
@@ -129,5 +171,5 @@ def one_cycle(strategy):
 
 ALL = [
     *(plain, clipped_by_norm, clipped_by_value, accumulated, muon, adagrad, more_ranks_than_tensors, idle_experts),
-    *(group_added, unfrozen, overflow_on_one_rank, manual, one_cycle),
+    *(group_added, unfrozen, overflow_on_one_rank, manual, one_cycle, synced_batch_norm, parameters_left_out),
 ]

@@ -8,7 +8,8 @@ import torch
 
 from tests.ranks import launched
 from tests.support import processes
-from tests.support.parity import assert_same, fit, fitted
+from tests.support.comparing import assert_same
+from tests.support.parity import fit, fitted
 
 SCRIPT = [sys.executable, launched.__file__]
 SLURM = {"SLURM_NTASKS": "2", "SLURM_NTASKS_PER_NODE": "2", "SLURM_JOB_NAME": "train", "SLURM_NODEID": "0"}

@@ -10,7 +10,8 @@ from lightning.pytorch.strategies import DDPStrategy
 from lightning_swap import SwapStrategy
 from tests.ranks import scenarios
 from tests.support import processes
-from tests.support.parity import assert_same, outcome
+from tests.support.comparing import assert_same
+from tests.support.parity import outcome
 
 STRATEGIES = {
     "ddp": DDPStrategy,

@@ -3,6 +3,7 @@
 import copy
 import logging
 import os
+import time
 from datetime import timedelta
 
 import pytest
@@ -16,9 +17,11 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
 from lightning_swap import SwapError, SwapStrategy
+from lightning_swap.optim.state import snapshot
 from tests.engine.test_other_optimizers import CountsEverywhere, Noisy
 from tests.support import processes
-from tests.support.parity import MasterLoop, Module, assert_same, fit, fitted, loader, make_trainer
+from tests.support.comparing import assert_same
+from tests.support.parity import MasterLoop, Module, adamw, fit, fitted, loader, make_trainer, outcome, train
 
 CHECKS = []
 
@@ -108,6 +111,9 @@ def what_would_silently_go_wrong_is_refused_before_the_step():
     def own_rate(self):
         self.trainer.optimizers[0].param_groups[1]["lr"] = self.global_rank
 
+    def own_tensor_rate(self):
+        self.trainer.optimizers[0].param_groups[1]["lr"] = torch.tensor(float(self.global_rank))
+
     def read_state(self):
         self.trainer.optimizers[0].state[self.net.scale]
 
@@ -126,6 +132,7 @@ def what_would_silently_go_wrong_is_refused_before_the_step():
         manual.configure_optimizers = lambda net=manual.net: torch.optim.AdamW(net.parameters())
         for module, options, message in [
             (with_hook("on_train_start", own_rate), {}, "disagree on 'lr' of parameter group 1"),
+            (with_hook("on_train_start", own_tensor_rate), {}, "disagree on 'lr' of parameter group 1"),
             (with_hook("on_train_start", read_state), {}, "optimizer.state is sharded"),
             (with_hook("training_step", unfreeze_late), {}, "unfrozen inside training_step"),
             (manual, {}, "not averaged over the ranks"),
@@ -198,9 +205,80 @@ def oss_gives_true_values_to_the_users_own_clipping_and_state_dict():
         )
 
 
+@on_two_ranks
+def a_swapped_gradient_can_be_averaged_by_hand():
+    dist.init_process_group("gloo")
+
+    def add_up(optimizer, *_):
+        for parameter in (p for group in optimizer.param_groups for p in group["params"] if p.grad is not None):
+            dist.all_reduce(parameter.grad)
+
+    def run(swap):
+        def average_first(model):
+            optimizer = adamw(model)
+            optimizer.register_step_pre_hook(add_up)
+            model.scale.data += dist.get_rank()
+            return optimizer
+
+        return outcome(*train(average_first, swap))
+
+    result, everyones = run({"swap_gradients": True}), [None, None]
+    assert_same(result, run(None))
+    dist.all_gather_object(everyones, result["weights"]["norm.weight"])
+    assert torch.equal(*everyones)
+
+
+@on_two_ranks
+def a_bare_backward_after_an_averaged_one_is_refused():
+    def step(self, tokens, batch_idx):
+        (torch.Tensor.backward if batch_idx else self.manual_backward)(Module.training_step(self, tokens, batch_idx))
+        self.optimizers().step()
+
+    module = with_hook("training_step", step)
+    module.automatic_optimization = False
+    module.configure_optimizers = lambda: torch.optim.AdamW(module.parameters())
+    with pytest.raises(SwapError, match="not averaged over the ranks"):
+        fit(SwapStrategy(), module)
+    assert module.trainer.global_step == 1
+
+
+class Communicates(torch.optim.SGD):
+    def step(self, closure=None):
+        super().step(closure)
+        for parameter in self.param_groups[0]["params"]:
+            dist.broadcast(parameter.data, 0)
+
+
+@on_two_ranks
+def an_optimizer_with_collectives_needs_ranks_that_step_alike():
+    def run(strategy):
+        return fitted(fit(strategy, Module(lambda net: Communicates(net.experts.parameters(), momentum=0.9))))
+
+    assert_same(run(SwapStrategy(sharding="none")), run(DDPStrategy()))
+    for options in ({}, {"sharding": "oss"}, {"sharding": "none", "overlap": True}):
+        with pytest.raises(SwapError, match=r"Communicates talks to other ranks.*sharding='none'"):
+            run(SwapStrategy(**options))
+
+
+@on_two_ranks
+def a_rank_that_waits_alone_for_the_state_says_why():
+    snapshot.SECONDS_BEFORE_WARNING, lines = 0.1, []
+    logging.getLogger("lightning_swap").addHandler(handler := logging.Handler())
+    handler.emit = lambda record: lines.append(record.getMessage())
+    optimizer = fit(SwapStrategy()).optimizers[0]
+    dist.barrier()
+    time.sleep(2 * dist.get_rank())
+    optimizer.state_dict()
+    assert dist.get_rank() == 1 or "Every rank must call optimizer.state_dict()" in lines[-1]
+
+
 @pytest.mark.parametrize("check", CHECKS)
 def test_on_two_ranks(check):
     processes.run_on_ranks(2, check)
+
+
+def test_evaluation_alone_on_three_ranks():
+    processes.run_on_ranks(3, evaluation_alone_creates_no_state)
 
 
 def fit_fp16_on_two_nodes(broadcast_fp16):

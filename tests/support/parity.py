@@ -10,6 +10,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_swap import SwapOptimizer
+from tests.support.comparing import assert_same as assert_same  # TEMP
 
 VOCABULARY, WIDTH = 211, 48
 
@@ -185,20 +186,3 @@ def fit(strategy, module=None, *, batches=4, resume=None, **flags):
 
 def fitted(trainer):
     return outcome(trainer.lightning_module, trainer.optimizers[0])
-
-
-def assert_same(actual, expected, where="value"):
-    """`torch.equal` and equal dtypes, through nested containers."""
-    if isinstance(expected, torch.Tensor):
-        assert actual.dtype == expected.dtype, where
-        assert torch.equal(actual.cpu(), expected.cpu()), where
-    elif isinstance(expected, dict):
-        assert actual.keys() == expected.keys(), where
-        for key in expected:
-            assert_same(actual[key], expected[key], f"{where}[{key!r}]")
-    elif isinstance(expected, list | tuple):
-        assert len(actual) == len(expected), where
-        for index, pair in enumerate(zip(actual, expected, strict=True)):
-            assert_same(*pair, f"{where}[{index}]")
-    else:
-        assert actual == expected, where

@@ -20,12 +20,12 @@ class ProcessFailed(Exception):
 
 def run_in_process(function, *args, timeout=300, **kwargs):
     """Returns `function(*args, **kwargs)`, run in a new process. The function must be importable."""
-    return _results(_run(function, args, kwargs, [{}], timeout))[0]
+    return results(_run(function, args, kwargs, [{}], timeout))[0]
 
 
 def run_on_ranks(world_size, function, *args, timeout=300, **kwargs):
     """Returns each rank's result. The ranks meet on loopback, as if an outside launcher had started them."""
-    return _results(outcomes_on_ranks(world_size, function, *args, timeout=timeout, **kwargs))
+    return results(outcomes_on_ranks(world_size, function, *args, timeout=timeout, **kwargs))
 
 
 def outcomes_on_ranks(world_size, function, *args, timeout=300, **kwargs):
@@ -41,7 +41,7 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def _results(outcomes):
+def results(outcomes):
     failures = [str(outcome) for outcome in outcomes if isinstance(outcome, ProcessFailed)]
     if failures:
         raise ProcessFailed("\n".join(failures))
@@ -52,21 +52,21 @@ def _run(function, args, kwargs, environments, timeout):
     started = []
     for environment in environments:
         receiver, sender = CONTEXT.Pipe(duplex=False)
-        call = (function, _dumps((args, kwargs)), {**os.environ, **environment}, os.getcwd(), sender)
+        call = (function, dumps((args, kwargs)), {**os.environ, **environment}, os.getcwd(), sender)
         process = CONTEXT.Process(target=_child, args=call)
         process.start()
         sender.close()
         started.append((process, receiver))
     deadline = time.monotonic() + timeout
     try:
-        return [_receive(process, receiver, deadline) for process, receiver in started]
+        return [receive(process, receiver, deadline) for process, receiver in started]
     finally:
         for process, _ in started:
             process.kill()
             process.join()
 
 
-def _receive(process, receiver, deadline):
+def receive(process, receiver, deadline):
     if not receiver.poll(max(0, deadline - time.monotonic())):
         raise TimeoutError(f"process {process.pid} hangs")
     try:
@@ -83,16 +83,16 @@ def _child(function, arguments, environment, folder, sender):
     torch.set_num_threads(1)
     try:
         args, kwargs = _loads(arguments)
-        outcome = _dumps(function(*args, **kwargs))
+        outcome = dumps(function(*args, **kwargs))
     except BaseException:
-        outcome = _dumps(ProcessFailed(traceback.format_exc()))
+        outcome = dumps(ProcessFailed(traceback.format_exc()))
     sys.stdout.flush()
     sys.stderr.flush()
     sender.send_bytes(outcome)
     os._exit(0)
 
 
-def _dumps(value):
+def dumps(value):
     # By value: multiprocessing would share tensors through a process that is about to end.
     buffer = io.BytesIO()
     torch.save(value, buffer)

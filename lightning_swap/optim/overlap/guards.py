@@ -1,4 +1,4 @@
-"""Makes whoever touches a parameter wait for its pending update.
+"""Makes whoever touches a parameter, or its gradient, wait for its pending update.
 
 A guarded parameter has a subclass for the time being, whose `__torch_function__` sees every torch call on it, inside
 its module or not. The first call that needs the values waits, and gives the parameter its own class back.
@@ -9,19 +9,21 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_swap.optim import torch_internals
 from lightning_swap.optim.tensors import leaves
 
 _PROPERTIES = ("shape", "dtype", "device", "ndim", "layout", "requires_grad", "is_leaf", "is_cuda", "is_meta")
-_METHODS = ("size", "dim", "numel", "stride", "element_size", "is_contiguous", "is_floating_point", "requires_grad_")
+# Not `size`: it is all that `vmap` asks of a tensor before it reads it unseen.
+_METHODS = ("dim", "numel", "stride", "element_size", "is_contiguous", "is_floating_point", "requires_grad_")
 NEED_NO_VALUES = {
     *(getattr(Tensor, name).__get__ for name in _PROPERTIES),
     *(getattr(Tensor, name) for name in (*_METHODS, "__hash__", "__len__")),
     Tensor.requires_grad.__set__,  # type: ignore[attr-defined]
 }
 
-_waits: dict[int, Callable[[], None]] = {}
+_waits = WeakIdKeyDictionary()  # weak, since a guarded gradient must still be freed
 
 
 class Guarded:
@@ -46,13 +48,13 @@ class Guarded:
 
 
 def guard(parameter: Tensor, wait: Callable[[], None]) -> None:
-    _waits[id(parameter)] = wait
+    _waits[parameter] = wait
     parameter.__class__ = _guarded_class(type(parameter))
 
 
 def release(parameter: Tensor) -> None:
     """Waits for the parameter's update, if one is pending."""
-    if wait := _waits.get(id(parameter)):
+    if wait := _waits.get(parameter):
         wait()
         unguard(parameter)
 
@@ -60,7 +62,7 @@ def release(parameter: Tensor) -> None:
 def unguard(parameter: Tensor) -> None:
     if isinstance(parameter, Guarded):
         parameter.__class__ = parameter.own_class  # type: ignore[assignment]
-    _waits.pop(id(parameter), None)
+    _waits.pop(parameter, None)
 
 
 @functools.cache

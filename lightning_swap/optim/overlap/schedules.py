@@ -131,6 +131,7 @@ class _PendingUpdate:
         self._device_events: dict[Chunk, Any] = {}
         self._last_chunk = {piece.index: chunk for chunk in update.chunks for piece in update.pieces(chunk)}
         self._parameters = {index: who.parameter for index, who in update.participants.items()}
+        self._gradients: list[weakref.ref[Any]] = []
         self._outcome: list[Changes] | None = None
         self._failure: BaseException | None = None
         # Under manual optimization the step runs inside autocast, which a new thread does not inherit.
@@ -139,17 +140,18 @@ class _PendingUpdate:
         self._thread = threading.Thread(target=self._work, name="lightning-swap-update")
 
     def start(self) -> None:
-        # One more user of each weight's memory is the update itself.
-        aliased = [p for p in self._parameters.values() if torch_internals.count_aliases(p) > 1]
+        exposed = [who.parameter for who in self._update.participants.values() if self._update.is_exposed(who)]
         if self._stream is not None:
             self._stream.wait_stream(self._api.current_stream(self._device))  # for backward and clipping
             for tensor in self._update.tensors_that_may_be_freed():
                 tensor.record_stream(self._stream)
+        gradients = {index: p.grad for index, p in self._parameters.items() if type(p.grad) is torch.Tensor}
+        self._gradients = [weakref.ref(gradient) for gradient in gradients.values()]
         GATE.close()
         self._thread.start()
-        for index, parameter in self._parameters.items():
-            guards.guard(parameter, functools.partial(self._wait_for, self._last_chunk[index]))
-        for parameter in aliased:  # no guard sees a read through an alias
+        for index, tensor in (*self._parameters.items(), *gradients.items()):
+            guards.guard(tensor, functools.partial(self._wait_for, self._last_chunk[index]))
+        for parameter in exposed:
             guards.release(parameter)
 
     def join(self) -> None:
@@ -161,8 +163,9 @@ class _PendingUpdate:
 
     def conclude(self) -> None:
         self.cleanup.close()
-        for parameter in self._parameters.values():
-            guards.unguard(parameter)
+        for tensor in (*self._parameters.values(), *(gradient() for gradient in self._gradients)):
+            if tensor is not None:
+                guards.unguard(tensor)
         if self._failure is not None:
             raise self._failure
         if self._outcome is not None:

@@ -1,5 +1,6 @@
 """What is known about optimizer classes without trying them: how finely each may be cut, and which cannot be."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -80,8 +81,22 @@ def refuse_unchunkable(optimizer: Optimizer, cls: type[Optimizer]) -> None:
             f"The `step` of this {name} has been replaced on the instance, which would bypass the swap. "
             "Use register_step_pre_hook or register_step_post_hook, or a subclass."
         )
+    ids = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+    if cls not in TRUSTED and ids.intersection(_integers([own_attributes(optimizer), optimizer.param_groups])):
+        raise SwapError(
+            f"{name} keeps the `id` of parameters, but in a chunk it steps other objects in their place. "
+            "Tell them apart by their param group, or by an attribute that you set on them."
+        )
     if any(group.get("differentiable") for group in optimizer.param_groups):
         raise SwapError(
             f"{name}(differentiable=True) needs its state in the autograd graph, so that state cannot be swapped. "
             "Leave differentiable out, or train without the swap."
         )
+
+
+def _integers(value: Any) -> Iterator[int]:
+    if type(value) is int:
+        yield value
+    elif isinstance(value, dict | list | tuple | set | frozenset):
+        for item in value.items() if isinstance(value, dict) else value:
+            yield from _integers(item)

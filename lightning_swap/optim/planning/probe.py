@@ -1,11 +1,7 @@
 """Tries an optimizer on tiny twins of its parameters: what state does it keep, and does chunking change the bits?"""
 
-import copy
-import functools
-import math
 import warnings
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -18,25 +14,12 @@ from lightning_swap.optim import torch_internals
 from lightning_swap.optim.errors import SwapError
 from lightning_swap.optim.overlap.default_dtype import PinnedDefaultDtype
 from lightning_swap.optim.planning import known
-from lightning_swap.optim.planning.layout import CUT_MULTIPLE, Piece, TensorSpec
+from lightning_swap.optim.planning.trial import GRADIENT_SCALES, IDLE_STEP, Trial
 from lightning_swap.optim.step.stepper import (
-    Loan,
-    WatchfulStepper,
-    apply_changes,
     coupling_error,
     members,
-    own_attributes,
 )
-from lightning_swap.optim.storage.records import State, is_bulk
-from lightning_swap.optim.tensors import leaves, map_leaves, piece_of, same_bits, slice_state
-
-TWIN_DIMENSIONS = (2, 2, 2, 2, 5, 3, 12, 28)
-"""The last ones differ, so that a dimension of the state can be traced to the parameter's."""
-
-GRADIENT_SCALES = (1.0, 30.0, 0.01, 3.0)
-"""One for each trial step: large enough to set off clipping inside an optimizer, and small enough not to."""
-
-IDLE_STEP = 2
+from lightning_swap.optim.tensors import same_bits
 
 
 @dataclass
@@ -47,6 +30,8 @@ class Traits:
     """It also changes parameters that have no gradient."""
     draws_random_numbers: bool = False
     writes_to_groups: bool = False
+    uses_closure: bool = False
+    """Beyond calling it once, before it changes anything."""
     follows_default_dtype: bool = False
     """In some way that `PinnedDefaultDtype` does not cover. Tried only for overlap."""
 
@@ -61,6 +46,7 @@ class Probe:
     state: Mapping[Any, Any]
     """State that already exists, which some optimizers cannot do without."""
     for_overlap: bool = False
+    may_communicate: bool = True
     tries_idle: bool = True
 
     def run(self) -> Traits:
@@ -82,13 +68,17 @@ class Probe:
         group_of = members(self.optimizer)
         kind = {p: (group_of[p].group, dtype, p.dim()) for p, dtype in self.dtypes.items()}
         examples = {value: parameter for parameter, value in kind.items()}
-        trial = _Trial(self, list(examples.values()))
+        trial = Trial(self, list(examples.values()))
         trial.step_whole(0)
         return Traits(state={p: trial.state_for(examples[kind[p]], tuple(p.shape)) for p in self.dtypes})
 
     def _examine(self) -> Traits:
         parameters = list(self.dtypes)
-        whole = _Trial(self, parameters)
+        if not self.may_communicate:
+            watch = torch_internals.BeforeCollectives(self._refuse_collectives)
+            with self._same_random_numbers(), torch.compiler.set_stance("force_eager"), watch:
+                Trial(self, parameters).step_whole(0)
+        whole = Trial(self, parameters)
         with self._same_random_numbers():
             before = self._random_state()
             for step in range(len(GRADIENT_SCALES)):
@@ -102,11 +92,13 @@ class Probe:
         traits.state = {p: whole.state_for(p, tuple(p.shape)) for p in parameters}
         traits.follows_default_dtype = self.for_overlap and not same_bits(whole.outcome(), self._beside_bf16_forward())
         for steps_idle in (False, True):
-            chunked = _Trial(self, parameters)
+            chunked = Trial(self, parameters)
             with self._same_random_numbers():
                 wrote = [chunked.step_in_pieces(step, steps_idle) for step in range(len(GRADIENT_SCALES))]
             if same_bits(whole.outcome(), chunked.outcome()):
                 traits.steps_idle, traits.writes_to_groups = steps_idle, any(wrote)
+                traits.uses_closure = self._uses_closure()
+                self._refuse_shared_overflow(steps_idle)
                 return traits
         if known.declared_granularity(self.optimizer, self.cls) == "element":
             raise SwapError(
@@ -115,8 +107,38 @@ class Probe:
             )
         raise coupling_error(self.cls, "on test tensors it gives other weights in chunks than whole")
 
+    def _uses_closure(self) -> bool:
+        outcomes = []
+        for hands_it_over in (False, True):
+            trial = Trial(self, list(self.dtypes))
+            try:
+                with self._same_random_numbers():
+                    calls = sum(trial.step_with_closure(hands_it_over) for _ in range(2))
+            except Exception:
+                return False  # then it takes none without the swap either
+            outcomes.append([calls, trial.outcome()])
+        return calls > 0 and not same_bits(*outcomes)
+
+    def _refuse_shared_overflow(self, steps_idle: bool) -> None:
+        whole, chunked = (Trial(self, list(self.dtypes), overflows=True) for _ in range(2))
+        try:
+            with self._same_random_numbers():
+                whole.step_whole(0)
+            with self._same_random_numbers():
+                chunked.step_in_pieces(0, steps_idle)
+        except Exception:
+            return  # it stops at a gradient that is not finite, swapped or not
+        if not same_bits(whole.outcome()[0][1:], chunked.outcome()[0][1:]):
+            raise coupling_error(self.cls, "one gradient that is not finite changes the update of the others")
+
+    def _refuse_collectives(self) -> None:
+        raise SwapError(
+            f"{self.cls.__name__} talks to other ranks in its step, which needs all ranks to step the same tensors at "
+            "the same time. Use SwapStrategy(sharding='none'), without overlap."
+        )
+
     def _beside_bf16_forward(self) -> list[Any]:
-        trial, pinned, default = _Trial(self, list(self.dtypes)), PinnedDefaultDtype(), torch.get_default_dtype()
+        trial, pinned, default = Trial(self, list(self.dtypes)), PinnedDefaultDtype(), torch.get_default_dtype()
         with self._same_random_numbers():
             trial.step_whole(0)
             try:
@@ -140,131 +162,9 @@ class Probe:
 
     def _failure(self, error: Exception) -> SwapError:
         fix = (
-            "Check its options and its state."
+            "If it was loading state, that is another optimizer's: build the one that saved it. Or check its options."
             if self.cls in known.TRUSTED
             else "If it updates each tensor by itself, and needs neither a closure nor the parameter objects "
             "themselves, say so with `optimizer.swap_granularity = 'tensor'`. Otherwise train without the swap."
         )
         return SwapError(f"{self.cls.__name__} failed a trial step on small test tensors with {error!r}. {fix}")
-
-
-class _Trial:
-    """A copy of the optimizer over twins. It shares nothing with the real one."""
-
-    def __init__(self, probe: Probe, parameters: Sequence[Tensor]) -> None:
-        self._probe = probe
-        self._member_of = members(probe.optimizer)
-        self._generator = torch.Generator().manual_seed(0)
-        self._twins = {parameter: self._twin(parameter) for parameter in parameters}
-        # An optimizer may keep its parameters in attributes too: those must lead to twins as well.
-        memo: dict[int, Any] = {id(p): self._twins.get(p, torch.empty(0)) for p in self._member_of}
-        attributes = copy.deepcopy(own_attributes(probe.optimizer), memo)
-        groups = [self._group(group, memo) for group in probe.optimizer.param_groups]
-        self._common = {key: copy.deepcopy(v) for key, v in probe.state.items() if not isinstance(key, Tensor)}
-        state = defaultdict(dict, {twin: self._seed(p, twin) for p, twin in self._twins.items() if probe.state.get(p)})
-        state.update(self._common)
-        self._optimizer = torch_internals.bare_optimizer(
-            probe.cls, {**attributes, "param_groups": groups, "state": state}
-        )
-        for name in ("found_inf", "grad_scale"):  # a gradient scaler sets these around a step
-            vars(self._optimizer).pop(name, None)
-        if callable(train := getattr(self._optimizer, "train", None)):  # schedule-free optimizers insist
-            train()
-        self._piece_states: dict[Piece, State] = {}
-
-    def step_whole(self, step: int) -> None:
-        self._set_gradients(step)
-        torch_internals.step_without_hooks(self._optimizer)
-
-    def step_in_pieces(self, step: int, steps_idle: bool) -> bool:
-        """Returns whether the optimizer wrote to its groups or attributes."""
-        self._set_gradients(step)
-        stepper = WatchfulStepper(self._optimizer, self._probe.cls, self._common)
-        member_of = members(self._optimizer)
-        for twin, piece in self._pieces():
-            if twin.grad is None and not steps_idle:
-                continue
-            weight = piece_of(twin.detach(), piece)
-            tensor = torch.nn.Parameter(weight)
-            vars(tensor).update(vars(twin))
-            tensor.grad = None if twin.grad is None else piece_of(twin.grad, piece)
-            seed = slice_state(self._optimizer.state.get(twin, {}), piece)
-            loan = Loan(twin, member_of[twin], tensor, self._piece_states.get(piece, seed))
-            stepper.update([loan])
-            weight.copy_(tensor)
-            # Copies, as from a store: state that only works as an alias of something else must show here.
-            self._piece_states[piece] = map_leaves(torch.clone, loan.state)
-        stepper.update([])
-        apply_changes(stepper.changes, self._optimizer, self._common)
-        return bool(stepper.changes)
-
-    def outcome(self) -> list[Any]:
-        groups = [{**group, "params": None} for group in self._optimizer.param_groups]
-        return [[twin.detach() for twin in self._twins.values()], groups]
-
-    def state_for(self, example: Tensor, shape: tuple[int, ...]) -> list[tuple[torch.dtype, tuple[int, ...]]]:
-        """The twin's state, scaled up to a parameter of this shape."""
-        twin = self._twins[example]
-        real = {twin.numel(): math.prod(shape), **dict(zip(twin.shape, shape, strict=True))}
-        return [
-            (tensor.dtype, shape if tensor.shape == twin.shape else tuple(real.get(n, n) for n in tensor.shape))
-            for tensor in leaves(self._optimizer.state.get(twin, {}))
-            if is_bulk(tensor)
-        ]
-
-    def _pieces(self) -> Iterator[tuple[Tensor, Piece]]:
-        is_elementwise = known.declared_granularity(self._probe.optimizer, self._probe.cls) == "element"
-        for index, twin in enumerate(self._twins.values()):
-            spec = TensorSpec(index, tuple(twin.shape), "element", ())
-            if is_elementwise and twin.dim() > 0 and twin.dtype in (torch.float32, torch.float64):
-                yield from ((twin, Piece(spec, 0, CUT_MULTIPLE)), (twin, Piece(spec, CUT_MULTIPLE, spec.numel)))
-            else:
-                yield twin, Piece(spec, 0, spec.numel)
-
-    def _twin(self, parameter: Tensor) -> Tensor:
-        rank = parameter.dim()
-        shape = (336,) if rank == 1 else ((1,) * rank + TWIN_DIMENSIONS)[len(TWIN_DIMENSIONS) :]
-        twin = torch.nn.Parameter(self._random(shape, self._probe.dtypes[parameter]))
-        vars(twin).update(marks(parameter))
-        return twin
-
-    def _group(self, group: dict[str, Any], memo: dict[int, Any]) -> dict[str, Any]:
-        copied = copy.deepcopy(group, memo)
-        for key in {"params", "param_names"} & copied.keys():
-            copied[key] = [item for item, p in zip(copied[key], group["params"], strict=True) if p in self._twins]
-        if isinstance(copied.get("lr"), int | float | Tensor) and copied["lr"] < 1e-4:
-            copied["lr"] = copied["lr"] + 1e-3  # at the start of a warm-up, no difference would show
-        return copied
-
-    def _seed(self, parameter: Tensor, twin: Tensor) -> State:
-        state = self._probe.state[parameter]
-        if any(tensor.dim() > 0 and tensor.shape != parameter.shape for tensor in leaves(state)):
-            return {}
-        group = self._probe.optimizer.param_groups[self._member_of[parameter].group]
-        counts_on_device = group.get("fused") or group.get("capturable")
-
-        def shrink(key: Any, tensor: Tensor) -> Tensor:
-            if key == "step" or tensor.shape != parameter.shape:
-                return tensor.to(twin.device if counts_on_device else tensor.device, copy=True)
-            return torch.full_like(twin, 0.5, dtype=twin.dtype if tensor.is_floating_point() else tensor.dtype)
-
-        return {key: map_leaves(functools.partial(shrink, key), value) for key, value in state.items()}
-
-    def _set_gradients(self, step: int) -> None:
-        for index, twin in enumerate(self._twins.values()):
-            gradient = self._random(tuple(twin.shape), twin.dtype) * GRADIENT_SCALES[step]
-            twin.grad = gradient.to_sparse(1) if issubclass(self._probe.cls, torch.optim.SparseAdam) else gradient
-            if step == IDLE_STEP and index == 1 and self._probe.tries_idle:
-                twin.grad = None
-
-    def _random(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        return (
-            torch.randn(shape, generator=self._generator, dtype=torch.float32, device="cpu")
-            .to(dtype)
-            .to(self._probe.device)
-        )
-
-
-def marks(parameter: Tensor) -> dict[str, Any]:
-    """Plain attributes that the user has set on a parameter, which an optimizer may read."""
-    return {name: value for name, value in vars(parameter).items() if not isinstance(value, Tensor)}

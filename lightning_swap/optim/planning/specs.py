@@ -25,9 +25,12 @@ def probe_optimizer(
     options: SwapOptions,
     device: torch.device,
     state: Mapping[Any, Any],
+    may_communicate: bool = True,
 ) -> Traits:
     dtypes = {p: master_for(p.dtype, options).working_dtype(p.dtype) for p in parameters}
-    return Probe(optimizer, cls, device, dtypes, state, for_overlap=options.overlap).run()
+    return Probe(
+        optimizer, cls, device, dtypes, state, for_overlap=options.overlap, may_communicate=may_communicate
+    ).run()
 
 
 def tensor_specs(

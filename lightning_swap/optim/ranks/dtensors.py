@@ -31,6 +31,8 @@ That one is kept as `{WHOLE: tensor}`.
 class DTensorSharding(Sharding):
     """An elementwise optimizer steps each local shard. Any other sees each tensor whole, gathered for that moment."""
 
+    ranks_step_alike = False
+
     def __init__(self, peers: Peers, cls: type[Optimizer], device: torch.device, name: Callable[[Tensor], str]) -> None:
         """`device` is the one on which the default process group works."""
         super().__init__(peers)

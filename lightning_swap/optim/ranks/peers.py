@@ -1,7 +1,10 @@
 """The side channel on which ranks compare notes. It is a gloo group of its own, so it never waits for the device."""
 
+import contextlib
 import pickle
+import weakref
 import zlib
+from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
 
@@ -9,6 +12,8 @@ import torch
 import torch.distributed as dist
 
 from lightning_swap.optim.errors import SwapError
+
+_groups_by_world: "weakref.WeakKeyDictionary[Any, dict[Any, Any]]" = weakref.WeakKeyDictionary()
 
 
 class Peers:
@@ -37,14 +42,24 @@ class Peers:
                 raise SwapError(f"Rank {rank} failed while {purpose}. {message}")
         return [note for _, note in outcomes]
 
+    @contextlib.contextmanager
+    def together(self, purpose: str) -> Iterator[None]:
+        """If the block fails on any rank, it fails on all, with the cause."""
+        failure = None
+        try:
+            yield
+        except Exception as error:
+            failure = error
+        self.share_outcome(purpose, failure)
+
 
 class GlooPeers(Peers):
-    """All ranks of the default process group. Each must construct it."""
+    """All ranks of the default process group."""
 
-    def __init__(self, timeout: timedelta | None = None) -> None:
+    def __init__(self, group: Any) -> None:
         self.rank = dist.get_rank()
         self.world_size = dist.get_world_size()
-        self.group = dist.new_group(backend="gloo", timeout=timeout)
+        self.group = group
 
     def exchange(self, purpose: str, note: Any) -> list[Any]:
         try:
@@ -72,3 +87,24 @@ class GlooPeers(Peers):
         if extremes.sum() != 0:
             dist.all_gather_object(entries, entry, self.group)
         return entries
+
+
+class Groups:
+    """Hands out one fit's process groups, of all ranks. Each rank must ask for them in the same order.
+
+    A later fit gets the same ones again: a group's threads and sockets last until every rank destroys it at once.
+    """
+
+    def __init__(self, timeout: timedelta | None) -> None:
+        self._timeout = timeout
+        self._count = 0
+
+    def peers(self) -> GlooPeers:
+        return GlooPeers(self.next("gloo"))
+
+    def next(self, backend: str | None = None) -> Any:
+        self._count += 1
+        made, key = _groups_by_world.setdefault(dist.group.WORLD, {}), (self._count, backend, self._timeout)
+        if key not in made:
+            made[key] = dist.new_group(backend=backend, timeout=self._timeout)
+        return made[key]

@@ -13,7 +13,7 @@ from lightning_swap.optim.errors import SwapError
 from lightning_swap.optim.planning.layout import Chunk, Cut
 from lightning_swap.optim.ranks.peers import Peers
 from lightning_swap.optim.step.stepper import Loan, Stepper
-from lightning_swap.optim.tensors import as_bytes, is_dense
+from lightning_swap.optim.tensors import as_bytes, is_dense, map_leaves
 
 SMALL_MESSAGE = 256 * 2**10
 """Weights below this size travel together, since each collective has a fixed cost."""
@@ -35,6 +35,9 @@ class Publisher:
 
 class Sharding:
     """Each rank keeps and updates all of its optimizer's state. Peers only tell each other of failures."""
+
+    ranks_step_alike = True
+    """Whether all ranks step the same tensors in the same order, so that an optimizer may run collectives."""
 
     def __init__(self, peers: Peers | None = None) -> None:
         self.peers = peers or Peers()
@@ -87,6 +90,8 @@ class Sharding:
 class ZeroSharding(Sharding):
     """For replicated weights with averaged gradients: each chunk's owner updates it and broadcasts the weights."""
 
+    ranks_step_alike = False
+
     def __init__(self, peers: Peers, replicated: Collection[Tensor], group: Any = None) -> None:
         super().__init__(peers)
         self._replicated = replicated
@@ -101,7 +106,7 @@ class ZeroSharding(Sharding):
 
     def check_agreement(self, optimizer: Optimizer, has_gradient: Mapping[Tensor, bool]) -> None:
         plan: dict[str, Any] = {
-            f"{key!r} of parameter group {index}": repr(value)
+            f"{key!r} of parameter group {index}": repr(map_leaves(Tensor.item, value))
             for index, group in enumerate(optimizer.param_groups)
             for key, value in group.items()
             if key != "params" and _is_number(value)
@@ -174,4 +179,4 @@ class _Broadcaster(Publisher):
 def _is_number(value: Any) -> bool:
     if isinstance(value, tuple | list):
         return all(map(_is_number, value))
-    return isinstance(value, int | float)
+    return isinstance(value, int | float) or (isinstance(value, Tensor) and value.numel() == 1)

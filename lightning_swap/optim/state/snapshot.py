@@ -1,6 +1,7 @@
 """The whole state of an optimizer, as stand-ins that fetch their values from the store, or from another rank's."""
 
 import functools
+import logging
 import math
 import threading
 from collections import defaultdict
@@ -20,6 +21,9 @@ from lightning_swap.optim.storage.records import Extra, Field, Record, State, Sw
 from lightning_swap.optim.storage.shelf import Shelf
 from lightning_swap.optim.tensors import as_bytes, dense, dense_stride, from_bytes, leaves, map_leaves, piece_of
 
+log = logging.getLogger(__name__)
+
+SECONDS_BEFORE_WARNING = 60
 CPU = torch.device("cpu")
 REQUEST, REPLY = 1, 2
 STOP = -1
@@ -67,7 +71,7 @@ class Snapshot:
         self._asking = threading.Lock()
         pieces: dict[int, dict[int, tuple[Piece, State]]] = defaultdict(dict)
         own = list(self._describe(keys))
-        for described in [own, *owners.exchange("gathering the optimizer's state", own)]:
+        for described in [own, *_exchange_patiently(owners, own)]:
             for key, piece, state in described:
                 pieces[key].setdefault(piece.start, (piece, state))
         joined = {key: self._join([pieces[key][start] for start in sorted(pieces[key])]) for key in sorted(pieces)}
@@ -167,6 +171,19 @@ class Snapshot:
     def _receive(self, tensor: Tensor, rank: int) -> Tensor:
         dist.recv(tensor, rank, self._owners.group, REPLY)
         return tensor
+
+
+def _exchange_patiently(owners: Peers, note: Any) -> list[Any]:
+    """A rank that asks for the state alone waits for the whole timeout, so it says early what is likely wrong."""
+    advice = "Every rank must call optimizer.state_dict() and trainer.save_checkpoint(), also after an exception."
+    message = f"lightning_swap: rank {owners.rank} is waiting for the others' optimizer state. {advice}"
+    timer = threading.Timer(SECONDS_BEFORE_WARNING, log.warning, [message])
+    timer.start()
+    try:
+        return owners.exchange("gathering the optimizer's state", note)
+    finally:
+        timer.cancel()
+        timer.join()
 
 
 def _number(value: int) -> Tensor:

@@ -77,7 +77,8 @@ class StandIn(Tensor):
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        self.source.kept = resolve(value).detach()
+        if getattr(value, "source", None) is not self.source:  # as when `module.to` has nothing to move
+            self.source.kept = resolve(value).detach()
 
     def tolist(self) -> Any:
         return self.source.value().tolist()

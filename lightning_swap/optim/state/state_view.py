@@ -1,7 +1,8 @@
 """`optimizer.state`, for code that reads or edits the state between steps."""
 
-from collections.abc import Callable, Iterator, MutableMapping
-from typing import Any
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
+from typing import Any, NoReturn
 
 from torch import Tensor
 
@@ -24,7 +25,7 @@ class StateView(MutableMapping[Any, Any]):
             return self.common[key]
         if key not in self.checked_out:
             shelf = self._shelf()
-            self.checked_out[key] = shelf.sharding.global_state(key, shelf.read_state(key))
+            self.checked_out[key] = _CheckedOut(shelf.sharding.global_state(key, shelf.read_state(key)))
         return self.checked_out[key]
 
     def __setitem__(self, key: Any, value: Any) -> None:
@@ -57,6 +58,17 @@ class StateView(MutableMapping[Any, Any]):
         self.checked_out = {parameter: {} for parameter in self._idle_shelf().parameters}
         self.common.clear()
 
+    def successor(self) -> "StateView":
+        """Takes over from this view, which refuses any further use."""
+        view = StateView(self._idle_shelf)
+        view.checked_out, self.checked_out = self.checked_out, {}
+        self._idle_shelf = _refuse_replaced
+        return view
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A copy is an ordinary dict, not a second view."""
+        return defaultdict, (dict, dict(self))
+
     def _shelf(self) -> Shelf:
         shelf = self._idle_shelf()
         if shelf.layout.world_size > 1:
@@ -65,3 +77,32 @@ class StateView(MutableMapping[Any, Any]):
                 "optimizer.load_state_dict() on every rank instead, or pass sharding='none'."
             )
         return shelf
+
+
+class _CheckedOut(dict[Any, Any]):
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return dict, (dict(self.items()),)
+
+
+class _CheckedIn(_CheckedOut):
+    """Its values are stale, and an edit would be lost."""
+
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        raise SwapError(
+            "This state went back to the store in a step. Look up optimizer.state[p] again after each step."
+        )
+
+    __getitem__ = __setitem__ = __delitem__ = __iter__ = get = items = values = _refuse
+    pop = update = setdefault = clear = copy = _refuse
+
+
+def expire(states: Iterable[State]) -> None:
+    """For states that a step has checked in, in case the user has kept one."""
+    for state in states:
+        if type(state) is _CheckedOut:
+            state.clear()
+            state.__class__ = _CheckedIn
+
+
+def _refuse_replaced() -> NoReturn:
+    raise SwapError("This optimizer.state has been replaced. To keep its contents, take dict(optimizer.state) first.")

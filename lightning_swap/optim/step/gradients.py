@@ -16,7 +16,7 @@ from lightning_swap.optim.planning.layout import Piece
 from lightning_swap.optim.state.stand_in import Source, StandIn, resolve
 from lightning_swap.optim.step.traffic import Traffic
 from lightning_swap.optim.storage.shelf import Shelf
-from lightning_swap.optim.storage.stores import Span
+from lightning_swap.optim.storage.stores import Span, Store
 from lightning_swap.optim.tensors import as_bytes, dense, from_bytes, leaves, map_leaves, piece_of
 from lightning_swap.optim.units import BLOCK, round_up
 
@@ -50,9 +50,11 @@ class HeldGradient:
 class StoredGradient(Source):
     """A gradient in the store. Its stand-in is `p.grad`, so clipping and the scaler work on it as they always do."""
 
-    def __init__(self, swap: "GradientSwap", address: int, like: Tensor) -> None:
+    def __init__(self, swap: "GradientSwap", store: Store, address: int, like: Tensor) -> None:
         super().__init__(like.dtype, tuple(like.shape), like.stride(), like.device)
-        self.swap = swap
+        # Weak: the swap leads to the parameter, and Python's collector cannot follow a cycle through `p.grad`.
+        self.swap = weakref.ref(swap)
+        self._store = store
         self.address = address
         self.is_overwritten = False
         self.note_contents(like)
@@ -70,7 +72,10 @@ class StoredGradient(Source):
                 "This gradient is from an earlier backward pass, and swap_gradients has since reused its place. "
                 "Keep `p.grad.clone()` instead of `p.grad`."
             )
-        data = self.swap.read(self.address, math.prod(self.shape) * self.dtype.itemsize).to(self.device)
+        nbytes = math.prod(self.shape) * self.dtype.itemsize
+        if swap := self.swap():
+            swap.before_reading(nbytes)
+        data = self._store.read(self.address, nbytes).to(self.device)
         return self._edited(from_bytes(data, self.dtype, self.shape, self.stride))
 
     def spans(self, piece: Piece, slot_offset: int) -> list[Span]:
@@ -136,7 +141,8 @@ class StoredGradient(Source):
         return torch_internals.norm_as_in_clipping(self.value(), order)
 
     def _postpone(self, edit: Edit) -> None:
-        self.swap.wait()  # an overlapped update must not see edits made after its step
+        if swap := self.swap():
+            swap.wait()  # an overlapped update must not see edits made after its step
         self.edits.append(edit)
         self._norm_is_current = False
 
@@ -162,6 +168,7 @@ class GradientSwap:
         self._maybe_in_flight: set[Tensor] = set()
         self._slots = itertools.cycle(range(shelf.layout.slot_count))
         weakref.finalize(self, _remove_hooks, self._hooks)
+        weakref.finalize(self, shelf.rest).atexit = False  # a gradient that outlives this must be whole in the store
 
     def watch(self) -> None:
         """Hooks the placed parameters that can have a gradient by now."""
@@ -173,12 +180,10 @@ class GradientSwap:
     def stop(self) -> None:
         _remove_hooks(self._hooks)
 
-    def read(self, address: int, nbytes: int) -> Tensor:
-        assert self._shelf.store is not None
+    def before_reading(self, nbytes: int) -> None:
         self.wait()
         self._shelf.synchronize()
         self._traffic.bytes_read += nbytes
-        return self._shelf.store.read(address, nbytes)
 
     @torch.no_grad()
     def _send(self, parameter: Tensor) -> None:
@@ -188,7 +193,7 @@ class GradientSwap:
         if (gradient := self._shelf.sharding.gradient_to_swap(parameter)) is None:
             return
         source = getattr(gradient, "source", None)
-        if isinstance(source, StoredGradient) and source.swap is self and source.kept is not None:
+        if isinstance(source, StoredGradient) and source.swap() is self and source.kept is not None:
             gradient = source.kept  # autograd has added to the stored gradient
         if type(gradient) is not Tensor or gradient.is_sparse or gradient.requires_grad or not gradient.numel():
             return
@@ -199,7 +204,8 @@ class GradientSwap:
             return
         if parameter in self._latest and (earlier := self._latest[parameter]()) is not None:
             earlier.is_overwritten = True
-        source = StoredGradient(self, address, gradient)
+        assert self._shelf.store is not None
+        source = StoredGradient(self, self._shelf.store, address, gradient)
         self._latest[parameter] = weakref.ref(source)
         self._shelf.sharding.set_gradient(parameter, StandIn(source))
 
@@ -223,8 +229,9 @@ class GradientSwap:
 
 
 def capture(gradient: Tensor, swap: GradientSwap | None) -> Gradient:
-    source = getattr(gradient, "source", None)
-    if isinstance(source, StoredGradient) and source.swap is swap and source.kept is None and not source.is_overwritten:
+    source: Any = getattr(gradient, "source", None)
+    is_stored = isinstance(source, StoredGradient) and source.kept is None and not source.is_overwritten
+    if is_stored and swap is not None and source.swap() is swap:
         return source
     return HeldGradient(resolve(gradient).detach())
 

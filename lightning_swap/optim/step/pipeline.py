@@ -3,7 +3,7 @@
 import itertools
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,14 +11,13 @@ from torch.profiler import record_function
 
 from lightning_swap.optim import torch_internals
 from lightning_swap.optim.planning.layout import Chunk, Piece
-from lightning_swap.optim.planning.probe import marks
 from lightning_swap.optim.step.gradients import Gradient, HeldGradient
 from lightning_swap.optim.step.stepper import Changes, Loan, Member, Stepper
 from lightning_swap.optim.step.traffic import Traffic
 from lightning_swap.optim.storage.records import Extra, State
 from lightning_swap.optim.storage.shelf import Shelf
 from lightning_swap.optim.storage.stores import Span
-from lightning_swap.optim.tensors import leaves, piece_of
+from lightning_swap.optim.tensors import leaves, marks_for, piece_of
 
 
 class Participant(NamedTuple):
@@ -30,15 +29,25 @@ class Participant(NamedTuple):
     gradient: Gradient | None
     tensor_class: type[Tensor]
     requires_grad: bool
+    marks: dict[str, Any]
+    """Attributes that the user has set on it, which an optimizer of theirs may read."""
 
 
 class Update:
-    def __init__(self, shelf: Shelf, stepper: Stepper, participants: Mapping[int, Participant], traffic: Traffic):
+    def __init__(
+        self,
+        shelf: Shelf,
+        stepper: Stepper,
+        participants: Mapping[int, Participant],
+        traffic: Traffic,
+        on_failure: Callable[[BaseException], None],
+    ) -> None:
         self.participants = dict(participants)
         self.chunks = [chunk for chunk in shelf.layout.chunks if self.pieces(chunk)]
         self._shelf = shelf
         self._stepper = stepper
         self._traffic = traffic
+        self._on_failure = on_failure
 
     def pieces(self, chunk: Chunk) -> list[Piece]:
         return [piece for piece in chunk.pieces if piece.index in self.participants]
@@ -47,6 +56,15 @@ class Update:
         """Frees a finished parameter's gradient, before the next backward pass makes another."""
         if isinstance(self.participants[index].gradient, HeldGradient):
             del self.participants[index]
+
+    def is_exposed(self, who: Participant) -> bool:
+        """Whether the user can reach what the update uses past any guard: through an alias, or a tensor attribute."""
+        tensors = [who.parameter]
+        # On several ranks a gradient lies in DDP's bucket, which the strategy protects.
+        if isinstance(who.gradient, HeldGradient) and self._shelf.sharding.peers.world_size == 1:
+            tensors += [] if who.gradient.tensor.is_sparse else [who.gradient.tensor]
+        # One more user of each memory is the update itself.
+        return any(torch_internals.count_aliases(t) > 1 for t in tensors) or any(True for _ in leaves(who.marks))
 
     def tensors_that_may_be_freed(self) -> list[Tensor]:
         """While the update still runs: gradients by `let_go`, and state by an optimizer that replaces it."""
@@ -59,6 +77,13 @@ class Update:
     @torch.no_grad()
     def run(self, on_ready: Callable[[Chunk], None] = lambda chunk: None) -> list[Changes]:
         """Calls `on_ready` once a chunk's weights are final. Returns what each rank's optimizer wrote to its groups."""
+        try:
+            return self._run(on_ready)
+        except BaseException as error:
+            self._on_failure(error)
+            raise
+
+    def _run(self, on_ready: Callable[[Chunk], None]) -> list[Changes]:
         sharding = self._shelf.sharding
         failure = None
         publisher = sharding.publisher(lambda chunk: None if failure else on_ready(chunk))
@@ -115,7 +140,7 @@ class Update:
         working = self._shelf.masters[piece.index].lend(self._weight(piece), state.pop(Extra.MASTER, None))
         # The class counts: torch picks its foreach kernels by it.
         tensor = torch_internals.alias_as(who.tensor_class, working, who.requires_grad)
-        vars(tensor).update(marks(who.parameter))
+        vars(tensor).update(marks_for(piece, who.marks))
         if who.gradient is not None:
             tensor.grad = who.gradient.lend(piece, slot, gradient_offset).to(working.dtype)
         return Loan(who.parameter, who.member, tensor, state)

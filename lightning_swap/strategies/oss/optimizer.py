@@ -1,6 +1,7 @@
 """fairscale's OSS, with a swapped optimizer underneath each rank's shard."""
 
 import functools
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NoReturn, cast
@@ -32,6 +33,7 @@ class SwappedOSS(OSS):
     """Like `SwapOptimizer`, it is the user's optimizer object itself, so its schedulers and hooks stay valid."""
 
     owner_of: dict[Tensor, int]
+    buckets: dict[torch.device, dict[int, "_StrideKeepingBucket"]]
     peers: Peers
     before_update: Callable[[], None]
 
@@ -73,7 +75,7 @@ class SwappedOSS(OSS):
         ZeroSharding(self.peers, ()).check_agreement(self, has_gradient)
         self.before_update()
         self._update_shard_groups()
-        self.engine.step(**step_arguments)
+        self.engine.step(closure is not None, **step_arguments)
         self._broadcast_params()
         self._take_hyperparameters()
         return loss
@@ -103,18 +105,20 @@ class SwappedOSS(OSS):
         before, after = torch_internals.load_hooks(self)
         for hook in before:
             state_dict = hook(self, dict(state_dict)) or state_dict
-        failure = None
-        try:
+        with self.peers.together("loading the optimizer's state"):
             self._update_shard_groups()
             state_dicts.load_state_dict(self.engine, self._own_share(state_dict), **observers)
-        except Exception as error:
-            failure = error
-        self.peers.share_outcome("loading the optimizer's state", failure)
         self._take_hyperparameters()
         if state_dict.get(state_dicts.EXTRAS, {}).get("masters"):
             self._broadcast_params()  # an owner may have rounded a tie anew
         for hook in after:
             hook(self)
+
+    def _broadcast_params(self) -> None:
+        buckets = (bucket for by_rank in self.buckets.values() for bucket in by_rank.values())
+        if not all(bucket.holds_its_parameters() for bucket in buckets):
+            self._setup_flat_buffers()
+        super()._broadcast_params()
 
     def _setup_flat_buffers(self) -> None:
         self.buckets = {}
@@ -170,6 +174,15 @@ class _StrideKeepingBucket(ParamBucket):
         param.data = view.copy_(param.data) if keep_existing_value else view
         self._fill += param.numel()
 
+    def holds_its_parameters(self) -> bool:
+        """After `p.data = ...` the bucket would be sent with that weight's old values."""
+        starts = itertools.accumulate((parameter.nbytes for parameter in self._params), initial=self.buffer.data_ptr())
+        return all(not p.numel() or p.data_ptr() == start for p, start in zip(self._params, starts, strict=False))
+
+
+class _OwnParameters(Sharding):
+    ranks_step_alike = False
+
 
 class _ShardedState(Mapping[Any, Any]):
     """fairscale leaves `optimizer.state` empty, so that reading and editing it do nothing, without a word."""
@@ -189,11 +202,11 @@ class _ShardedState(Mapping[Any, Any]):
 def to_swapped_oss(optimizer: Optimizer, options: SwapOptions, peers: Peers) -> SwappedOSS:
     if isinstance(optimizer, SwappedOSS) or hasattr(optimizer, "_swap_engine"):
         raise SwapError("sharding='oss' cannot take a swapped optimizer. Build a new one in configure_optimizers.")
-    oss = _adopt(optimizer) if isinstance(optimizer, OSS) else _rebuild(optimizer)
+    oss: Any = _adopt(optimizer) if isinstance(optimizer, OSS) else _rebuild(optimizer)
     vars(oss).pop("step", None)  # a scheduler's wrapper, which would call the plain step
     oss.peers, oss.state, oss.defaults = peers, _ShardedState(), oss.optim.defaults  # OneCycleLR reads the defaults
     vars(oss.optim).update({name: getattr(oss, name) for name in torch_internals.SAVE_HOOKS})
-    convert(oss.optim, options, Sharding(peers))
+    convert(oss.optim, options, _OwnParameters(peers))
     return oss
 
 
@@ -201,7 +214,7 @@ def _adopt(oss: OSS) -> SwappedOSS:
     if oss.world_size != torch.distributed.get_world_size():
         raise SwapError("This OSS is sharded over some of the ranks only. Build it without `group`.")
     oss.owner_of = dict(oss._param_to_rank)
-    oss.__class__ = _swapped_class(type(oss).__name__, type(oss))
+    oss.__class__ = _swapped_class(type(oss).__name__, cast(type, type(oss)))
     return oss
 
 
@@ -218,7 +231,7 @@ def _rebuild(optimizer: Optimizer) -> SwappedOSS:
 
     vars(optimizer).clear()
     optimizer.__class__ = _swapped_class(cls.__name__, OSS)
-    oss = cast(SwappedOSS, optimizer)
+    oss: Any = optimizer
     oss.owner_of = {}
     OSS.__init__(oss, groups, optim=shard)
     oss._optim_constructor = cls  # lets go of the unsharded state

@@ -9,10 +9,10 @@ from torch.optim import Optimizer
 
 from lightning_swap.optim.engine import Engine
 from lightning_swap.optim.errors import SwapError
-from lightning_swap.optim.ranks.peers import GlooPeers
+from lightning_swap.optim.optimizer import engine_of
 from lightning_swap.strategies.oss.optimizer import SwappedOSS, to_swapped_oss
 from lightning_swap.strategies.oss.wrapper import OrderedShardedDataParallel
-from lightning_swap.strategies.sharders import Sharder, late_unfreezing_error, refuse_swap_gradients, unaveraged_error
+from lightning_swap.strategies.sharders import RankSharder, late_unfreezing_error, unaveraged_error
 
 if TYPE_CHECKING:
     from lightning_swap.strategies.swap import SwapStrategy
@@ -23,12 +23,11 @@ log = logging.getLogger(__name__)
 NEEDLESS_DDP_ARGUMENTS = {"find_unused_parameters", "gradient_as_bucket_view", "bucket_cap_mb", "static_graph"}
 
 
-class OSSSharder(Sharder):
+class OSSSharder(RankSharder):
     """Each rank owns whole parameters. Gradients are reduced to the owner alone, which sends the weights back."""
 
     def __init__(self, strategy: "SwapStrategy") -> None:
         super().__init__(strategy)
-        refuse_swap_gradients(strategy)
         self._wrapper: OrderedShardedDataParallel | None = None
         unusable = sorted(strategy._ddp_kwargs.keys() - NEEDLESS_DDP_ARGUMENTS - {"broadcast_buffers"})
         unusable += ["ddp_comm_hook"] if strategy._ddp_comm_hook is not None else []
@@ -40,7 +39,7 @@ class OSSSharder(Sharder):
             )
 
     def convert(self, optimizer: Optimizer) -> Optimizer:
-        oss = to_swapped_oss(optimizer, self.strategy.swap_options, GlooPeers(self.strategy._timeout))
+        oss = to_swapped_oss(optimizer, self.strategy.swap_options, self.groups.peers())
         oss.broadcast_fp16 = self._broadcasts_fp16(oss)
         return oss
 
@@ -54,13 +53,13 @@ class OSSSharder(Sharder):
         if self._wrapper is not None:
             self._wrapper.remove_hooks()
         options = {"broadcast_buffers": self.strategy._ddp_kwargs.get("broadcast_buffers", True)}
-        self._wrapper = OrderedShardedDataParallel(module, optimizers, GlooPeers(self.strategy._timeout), **options)
+        self._wrapper = OrderedShardedDataParallel(module, optimizers, self.peers, **options)
         self.strategy.model = self._wrapper
         for optimizer in optimizers:
             optimizer.before_update = self._refuse_unreduced
 
     def engine_of(self, optimizer: Optimizer) -> Engine | None:
-        return optimizer.engine if isinstance(optimizer, SwappedOSS) else None
+        return engine_of(optimizer.optim) if isinstance(optimizer, SwappedOSS) else None  # none yet if it was refused
 
     def before_batch(self) -> None:
         if self._wrapper is not None and self._wrapper.is_outdated():

@@ -1,8 +1,9 @@
 """fairscale's ShardedDataParallel, made right where it silently is not."""
 
+import itertools
 import math
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -24,6 +25,9 @@ class OrderedShardedDataParallel(ShardedDataParallel):
     fairscale reduces in the order of each rank's own backward pass. If an expert is idle on one rank, that adds up
     gradients of different parameters. It also reduces only the first backward pass after a forward pass.
     """
+
+    training: bool
+    _grad_to_be_reduced: list[bool]
 
     def __init__(self, module: nn.Module, optimizers: list[SwappedOSS], peers: Peers, **options: Any) -> None:
         # With reduce buffers, a gradient that zero_grad has set to None is silently left out.
@@ -98,17 +102,29 @@ class OrderedShardedDataParallel(ShardedDataParallel):
         self._reduced.append(parameter)
 
     def _end_backward(self) -> None:
-        done = set(self._reduced)
-        used = bytes(parameter in done or parameter.grad is not None for parameter in self._order)
-        everywhere = zip(*self._peers.exchange("reducing gradients", used), strict=True)
-        is_used = dict(zip(self._order, map(any, everywhere), strict=True))
+        used = set(self._used_on_any_rank(self._order, set(self._reduced)))
         while self._queue:
-            if is_used[parameter := self._queue.popleft()]:  # one that is idle on all ranks keeps no gradient
+            if (parameter := self._queue.popleft()) in used:  # one that is idle on all ranks keeps no gradient
                 self._reduce(parameter)
         self._consume_work_handles()
         self._share_norms()
+        self._average_the_rest()
         self._reduced_earlier.update(dict.fromkeys(self._reduced))
         self.is_reduced = True
+
+    @torch.no_grad()
+    def _average_the_rest(self) -> None:
+        """A gradient that is in no optimizer still counts in `clip_grad_norm_(self.parameters())`."""
+        rest = [p for p in self.module.parameters() if p.requires_grad and p not in self._reducers]
+        for parameter in self._used_on_any_rank(rest, ()) if rest else ():
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+            dist.all_reduce(parameter.grad.mul_(self._world_size_scaling))
+
+    def _used_on_any_rank(self, parameters: list[Tensor], done: Collection[Tensor]) -> list[Tensor]:
+        used = bytes(parameter in done or parameter.grad is not None for parameter in parameters)
+        everywhere = zip(*self._peers.exchange("reducing gradients", used), strict=True)
+        return list(itertools.compress(parameters, map(any, everywhere)))
 
     @torch.no_grad()
     def _share_norms(self) -> None:

@@ -159,7 +159,7 @@ def accumulation_scheduler(run):
     assert run.fit(SevenBatches(), callbacks=[callbacks.GradientAccumulationScheduler({0: 4, 1: 2})]).global_step == 6
 
 
-@case("`ModelPruning`, with the lottery ticket")
+@case("`ModelPruning`, with the lottery ticket", masters=False)
 def pruning(run):
     module = Net()
     run.fit(module, callbacks=[callbacks.ModelPruning("l1_unstructured", parameter_names=["weight"], amount=0.3)])

@@ -25,7 +25,7 @@ class ClipWatcher(Net):
             self.seen.append(torch.cat([gradient.flatten() for gradient in gradients(self).values()]))
 
 
-@case("`accelerator`, `devices`, `num_nodes`, `strategy`, `max_epochs`")
+@case("`accelerator`, `devices`, `num_nodes`, `strategy`, `max_epochs`, `callbacks`")
 def plain_fit(run):
     trainer = run.fit(Net(), num_nodes=1, max_epochs=3)
     assert (trainer.global_step, trainer.world_size) == (9, run.ranks)

@@ -167,7 +167,7 @@ def fresh_optimizers(run):
     assert run.fits[0]["optimizers"][0]["state"][0]["step"] == 3
 
 
-@case("Assigning `trainer.optimizers` mid-run", masters=False)
+@case("Assigning `trainer.optimizers` mid-run", masters=False, idle=("resident_fraction",))
 def replaced_optimizers(run):
     class Module(Net):
         def on_train_epoch_start(self):

@@ -93,7 +93,7 @@ class Stream(Actor):
         _host_waits_for(self.clock)
 
     def query(self):
-        self.synchronize()
+        _host_waits_for(self.clock)
         return True
 
 
@@ -115,7 +115,7 @@ class Event:
         _host_waits_for(self.clock)
 
     def query(self):
-        self.synchronize()
+        _host_waits_for(self.clock)
         return True
 
     def elapsed_time(self, end_event):

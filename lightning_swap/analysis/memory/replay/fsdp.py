@@ -86,7 +86,7 @@ class ShardedGradients(Gradients):
         if not weights:
             return
         policy = self._placement.units[unit]
-        nbytes = self._whole_bytes(weights, policy.reduce_dtype and policy.reduce_dtype.itemsize)
+        nbytes = self._whole_bytes(weights, policy.reduce_dtype.itemsize if policy.reduce_dtype else None)
         self._take("reduced", unit, nbytes)
         self._free("gradients", unit)
         share = nbytes // (policy.shards or 1)

@@ -105,8 +105,9 @@ class Loan:
         return copied
 
     def _copy_helper(self, value: Any, depth: int) -> Any:
+        base = types.SimpleNamespace if isinstance(value, types.SimpleNamespace) else object
         try:
-            copied = self._note(value, object.__new__(type(value)))
+            copied = self._note(value, base.__new__(type(value)))
         except TypeError:  # part of it is written in C
             return value
         vars(copied).update({name: self.copy(item, depth + 1) for name, item in vars(value).items()})

@@ -57,7 +57,7 @@ class _FusedKernel(torch.autograd.Function):
         return output.detach()
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         wanted = list(zip(ctx.saved_tensors, ctx.needs_input_grad[1:], strict=False))
         gradients = [torch.empty_like(tensor) if is_wanted else None for tensor, is_wanted in wanted]
         if ctx.is_attention:

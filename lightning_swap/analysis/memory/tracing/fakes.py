@@ -18,7 +18,6 @@ from lightning_swap.analysis.memory.tracing.internals import FakeTensor
 from lightning_swap.analysis.memory.tracing.lifetimes import Lifetimes
 from lightning_swap.analysis.memory.tracing.target import Target
 from lightning_swap.analysis.memory.tracing.values import Untraceable, Values
-from lightning_swap.optim.planning.probe import marks
 
 aten = torch.ops.aten
 
@@ -211,3 +210,8 @@ def _same_random_state() -> Iterator[None]:
             numpy.random.set_state(numpy_state)
         for api, state in zip((torch, *devices), generators, strict=True):
             api.set_rng_state(state)
+
+
+def marks(parameter: Tensor) -> dict[str, Any]:
+    """Plain attributes that the user has set on a parameter, which a step or an optimizer may read."""
+    return {name: value for name, value in vars(parameter).items() if not isinstance(value, Tensor)}

@@ -1,4 +1,4 @@
-"""Every private torch API that the forecast uses. `tests/forecast/test_internals.py` fails when one of them moves."""
+"""Every private torch API that the forecast uses. `tests/package/test_internals.py` fails when one of them moves."""
 
 import sys
 from contextlib import AbstractContextManager
@@ -34,7 +34,7 @@ GLOBAL_HOOK_TABLES = (
 
 def without_global_module_hooks() -> AbstractContextManager[Any]:
     """Whatever watches all modules, as the overlap does to learn their order, must not see a fake run."""
-    return mock.patch.multiple(nn.modules.module, **{name: {} for name in GLOBAL_HOOK_TABLES})
+    return mock.patch.dict(vars(nn.modules.module), {name: {} for name in GLOBAL_HOOK_TABLES})
 
 
 def next_node_number() -> int:

@@ -10,13 +10,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_swap.analysis.memory.tracing import borrowing, internals
-from lightning_swap.analysis.memory.tracing.fakes import FakeRun
+from lightning_swap.analysis.memory.tracing.fakes import FakeRun, marks
 from lightning_swap.analysis.memory.tracing.lifetimes import NEVER, Allocation, allocation_of
 from lightning_swap.optim import torch_internals
 from lightning_swap.optim.muon import MuonWithAdamW
 from lightning_swap.optim.optimizer import engine_of
 from lightning_swap.optim.planning import known
-from lightning_swap.optim.planning.probe import marks
 from lightning_swap.optim.step.masters import NoMaster
 from lightning_swap.optim.step.stepper import Loan, Member, Stepper, members, own_attributes
 from lightning_swap.optim.tensors import leaves, map_leaves

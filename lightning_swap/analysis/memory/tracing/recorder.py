@@ -88,7 +88,7 @@ class Recorder:
         model = self._model
         self.recording.is_manual = not getattr(model, "automatic_optimization", True)
         noted = [
-            stand_ins.NotedOptimizer(sketch.optimizer, functools.partial(self._mark, subject=index))  # type: ignore[arg-type]
+            stand_ins.NotedOptimizer(sketch.optimizer, functools.partial(self._mark, subject=index))
             for index, sketch in enumerate(self.optimizers)
         ]
         stand_ins.stand_in_for_trainer(model, noted, self._backward)

@@ -5,11 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from lightning.fabric.utilities.types import _PATH
 from lightning.pytorch.core.optimizer import LightningOptimizer
-from lightning.pytorch.plugins.io import CheckpointIO
-from lightning.pytorch.plugins.io.wrapper import _WrappingCheckpointIO
 from lightning.pytorch.strategies import ModelParallelStrategy
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn
@@ -21,16 +18,16 @@ from lightning_swap.accelerators.checkpoints import without_npu_tensors
 from lightning_swap.optim.optimizer import convert, engine_of
 from lightning_swap.optim.options import MasterWeights, SwapOptions, SwapTo
 from lightning_swap.optim.ranks.dtensors import DTensorSharding
-from lightning_swap.optim.ranks.peers import GlooPeers, Peers
+from lightning_swap.optim.ranks.peers import Groups, Peers
 from lightning_swap.optim.state import state_dicts
 from lightning_swap.optim.state.stand_in import resolve
-from lightning_swap.strategies import checkpoint_format
-from lightning_swap.strategies import model_parallel_states as states
-from lightning_swap.strategies.checkpoint_io import StreamingCheckpointIO, progress_bar
-from lightning_swap.strategies.model_parallel_folders import META, Folder, save_folder, together
-from lightning_swap.strategies.model_parallel_gathering import gather_on_first_rank
-from lightning_swap.strategies.model_parallel_reading import load_folder, read_on_demand
-from lightning_swap.strategies.model_parallel_weights import load_weights, warn_of_lost_values
+from lightning_swap.strategies.checkpoints import extras
+from lightning_swap.strategies.checkpoints.files import StreamingCheckpointIO, progress_bar
+from lightning_swap.strategies.model_parallel import states
+from lightning_swap.strategies.model_parallel.folders import META, Folder, save_folder
+from lightning_swap.strategies.model_parallel.gathering import gather_on_first_rank
+from lightning_swap.strategies.model_parallel.reading import load_folder, read_on_demand
+from lightning_swap.strategies.model_parallel.weights import load_weights, warn_of_lost_values
 from lightning_swap.strategies.npu_support import NPUSupport
 from lightning_swap.strategies.swap_support import SwapSupport
 
@@ -79,7 +76,6 @@ class SwapModelParallelStrategy(SwapSupport, NPUSupport, ModelParallelStrategy):
             resident_fraction=resident_fraction,
         )
         self._peers = Peers()
-        self._world: Any = None
 
     @property
     def _module(self) -> nn.Module:
@@ -91,8 +87,7 @@ class SwapModelParallelStrategy(SwapSupport, NPUSupport, ModelParallelStrategy):
     @override
     def setup_environment(self) -> None:
         super().setup_environment()
-        if self._world is not dist.group.WORLD:
-            self._peers, self._world = GlooPeers(self._timeout), dist.group.WORLD
+        self._peers = Groups(self._timeout).peers()
 
     @override
     def _convert(self, optimizer: Optimizer) -> Optimizer:
@@ -101,9 +96,9 @@ class SwapModelParallelStrategy(SwapSupport, NPUSupport, ModelParallelStrategy):
         def name(parameter: Tensor) -> str:
             return names.get(parameter) or states.parameter_names(module).get(parameter, str(parameter.shape))
 
-        with together(self._peers, "setting up the optimizer"):
+        with self._peers.together("setting up the optimizer"):
             names = states.parameter_names(module)
-            sharding = DTensorSharding(self._peers, _plain_class(optimizer), self.root_device, name)
+            sharding = DTensorSharding(self._peers, self._plain_class(optimizer), self.root_device, name)
             return convert(optimizer, self.swap_options, sharding)
 
     @override
@@ -112,20 +107,6 @@ class SwapModelParallelStrategy(SwapSupport, NPUSupport, ModelParallelStrategy):
         self.checkpoint_io.teardown()  # waits for an asynchronous save, which the parent does not
 
     # Saving.
-
-    @property
-    @override
-    def checkpoint_io(self) -> CheckpointIO:
-        if self._checkpoint_io is None:
-            self._checkpoint_io = StreamingCheckpointIO()
-        elif isinstance(self._checkpoint_io, _WrappingCheckpointIO):
-            self._checkpoint_io.checkpoint_io = StreamingCheckpointIO()  # takes effect only where none was given
-        return self._checkpoint_io
-
-    @checkpoint_io.setter
-    @override
-    def checkpoint_io(self, checkpoint_io: CheckpointIO) -> None:
-        self._checkpoint_io = checkpoint_io
 
     @override
     def lightning_module_state_dict(self) -> dict[str, Any]:
@@ -140,7 +121,7 @@ class SwapModelParallelStrategy(SwapSupport, NPUSupport, ModelParallelStrategy):
         if (engine := engine_of(optimizer)) is None:
             return optimizer.state_dict()
         names = states.Names(self._module, optimizer)
-        with together(self._peers, "saving the optimizer's state"):
+        with self._peers.together("saving the optimizer's state"):
             state = state_dicts.to_state_dict(engine, engine.snapshot())
         state = states.by_name(state, names, self._peers, state_dicts.master_kind(engine))
         return state if self._save_distributed_checkpoint else self._gathered(states.by_place_in_model(state, names))
@@ -150,13 +131,13 @@ class SwapModelParallelStrategy(SwapSupport, NPUSupport, ModelParallelStrategy):
         if storage_options is not None:
             ModelParallelStrategy.save_checkpoint(self, checkpoint, filepath, storage_options)  # raises, and explains
         url = self._peers.exchange("saving a checkpoint", str(filepath))[0]
-        checkpoint = checkpoint_format.with_extras(checkpoint, self._class_names())
+        checkpoint = extras.with_extras(checkpoint, self._class_names())
         try:
             warn_of_lost_values(checkpoint, self._module, self._peers)
             if self._save_distributed_checkpoint:
                 self._save_folder(checkpoint, url)
             else:
-                with together(self._peers, f"saving {url}"):
+                with self._peers.together(f"saving {url}"):
                     if self.is_global_zero:
                         self._save_file(checkpoint, url)
         finally:
@@ -201,16 +182,16 @@ class SwapModelParallelStrategy(SwapSupport, NPUSupport, ModelParallelStrategy):
     def load_checkpoint(self, checkpoint_path: _PATH, weights_only: bool | None = None) -> dict[str, Any]:
         url = self._peers.exchange("loading a checkpoint", str(checkpoint_path))[0]
         assert self.lightning_module is not None
-        with together(self._peers, f"loading {url}"):
+        with self._peers.together(f"loading {url}"):
             if Folder(url).exists():
                 return load_folder(url, self._peers, weights_only, self.lightning_module.trainer.state.fn == "fit")
             checkpoint = self.checkpoint_io.load_checkpoint(url, weights_only=weights_only)
-            checkpoint_format.refuse_newer_format(checkpoint)
+            extras.refuse_newer_format(checkpoint)
             return checkpoint
 
     @override
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
-        with together(self._peers, "loading the weights"):
+        with self._peers.together("loading the weights"):
             load_weights(self._module, checkpoint["state_dict"], strict)
 
     @override
@@ -218,19 +199,11 @@ class SwapModelParallelStrategy(SwapSupport, NPUSupport, ModelParallelStrategy):
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         # Plain Lightning saves the weights as an OrderedDict.
         may_be_parents = type(checkpoint["state_dict"]) is dict and state_dicts.EXTRAS not in checkpoint
-        with together(self._peers, "loading the optimizer's state"):
-            saved_states = checkpoint_format.optimizer_states(checkpoint, self._class_names())
+        with self._restoring(self._peers):
+            saved_states = extras.optimizer_states(checkpoint, self._class_names())
             for optimizer, saved in zip(self.optimizers, saved_states, strict=False):
                 if (engine := engine_of(optimizer)) is not None:
                     saved = states.for_optimizer(saved, states.Names(self._module, optimizer), may_be_parents)
                     saved.update({key: read_on_demand(saved[key]) for key in ("state", state_dicts.EXTRAS)})
                     with progress_bar("Restoring optimizer state", None, " chunks") as bar:
                         state_dicts.load_state_dict(engine, saved, on_chunk=bar.update)
-
-    def _class_names(self) -> list[str]:
-        return [_plain_class(optimizer).__name__ for optimizer in self.optimizers]
-
-
-def _plain_class(optimizer: Optimizer) -> type[Optimizer]:
-    engine = engine_of(optimizer)
-    return engine.cls if engine else type(optimizer)

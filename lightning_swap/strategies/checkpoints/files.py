@@ -3,6 +3,7 @@
 import os
 import tempfile
 import zipfile
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,8 +18,8 @@ from typing_extensions import override
 from lightning_swap.optim.errors import SwapError
 from lightning_swap.optim.storage.folders import swap_folder
 from lightning_swap.optim.tensors import map_leaves
-from lightning_swap.strategies.archive import Archive
-from lightning_swap.strategies.atomic_files import replace_atomically
+from lightning_swap.strategies.checkpoints.archive import Archive
+from lightning_swap.strategies.checkpoints.atomic_files import replace_atomically
 
 READ_SIZE = 2**20
 SMALL_TENSOR = 2**20
@@ -77,7 +78,12 @@ def _load(file: str, name: _PATH, map_location: Any, weights_only: bool | None) 
     if is_bare_pickle:
         return torch.load(file, map_location, weights_only=weights_only)
     is_mappable = _verify(file, name) and os.name == "posix"
-    checkpoint = torch.load(file, map_location, weights_only=weights_only, mmap=is_mappable)
+    try:
+        checkpoint = torch.load(file, map_location, weights_only=weights_only, mmap=is_mappable)
+    except RuntimeError as error:
+        if "PytorchStreamReader" in str(error):  # it checks fields of the archive's directory that zipfile does not
+            raise _damaged(name, error) from error
+        raise
     if not isinstance(checkpoint, dict):
         return checkpoint
     # Callbacks keep small tensors for good, and each would keep the file's disk space from being freed.
@@ -86,19 +92,27 @@ def _load(file: str, name: _PATH, map_location: Any, weights_only: bool | None) 
     return checkpoint
 
 
+def check_checksums(archive: zipfile.ZipFile, on_read: Callable[[int], Any]) -> None:
+    """`torch.load` checks none."""
+    records = archive.infolist()
+    for record in records if any(record.CRC for record in records) else []:  # torch can be told to leave them all out
+        with archive.open(record) as opened:
+            while data := opened.read(READ_SIZE):
+                on_read(len(data))
+
+
 def _verify(file: str, name: _PATH) -> bool:
-    """`torch.load` checks no checksum. Returns whether the records are uncompressed, as torch writes them."""
+    """Returns whether the records are uncompressed, as torch writes them."""
     try:
         with zipfile.ZipFile(file) as archive, progress_bar("Checking checkpoint", os.path.getsize(file)) as bar:
-            records = archive.infolist()
-            if any(record.CRC for record in records):  # torch can be told to leave them all out
-                for record in records:
-                    with archive.open(record) as opened:
-                        while data := opened.read(READ_SIZE):
-                            bar.update(len(data))
+            check_checksums(archive, bar.update)
     except Exception as error:  # a damaged header can raise nearly anything
-        raise SwapError(
-            f"The checkpoint {name} is truncated or corrupted ({type(error).__name__}: {error}). "
-            "Copy it again, or resume from an earlier one."
-        ) from error
-    return all(record.compress_type == zipfile.ZIP_STORED for record in records)
+        raise _damaged(name, error) from error
+    return all(record.compress_type == zipfile.ZIP_STORED for record in archive.infolist())
+
+
+def _damaged(name: _PATH, error: Exception) -> SwapError:
+    return SwapError(
+        f"The checkpoint {name} is truncated or corrupted ({type(error).__name__}: {error}). "
+        "Copy it again, or resume from an earlier one."
+    )

@@ -20,10 +20,10 @@ from lightning_swap.optim.ranks.shards import Box, box_at
 from lightning_swap.optim.state.stand_in import Source, StandIn, resolve
 from lightning_swap.optim.state.state_dicts import EXTRAS
 from lightning_swap.optim.tensors import map_leaves
-from lightning_swap.strategies.checkpoint_format import refuse_newer_format
-from lightning_swap.strategies.checkpoint_io import READ_SIZE, StreamingCheckpointIO, progress_bar
-from lightning_swap.strategies.host_memory import release_file_pages
-from lightning_swap.strategies.model_parallel_folders import INDEX, MASTERS, META, Folder, pending_meta
+from lightning_swap.strategies.checkpoints.extras import refuse_newer_format
+from lightning_swap.strategies.checkpoints.files import StreamingCheckpointIO, check_checksums, progress_bar
+from lightning_swap.strategies.checkpoints.host_memory import release_file_pages
+from lightning_swap.strategies.model_parallel.folders import INDEX, MASTERS, META, Folder, pending_meta
 
 CPU = torch.device("cpu")
 
@@ -139,7 +139,6 @@ class _Reader:
             raise self._damaged(INDEX, f"it is not the one that was saved with {META}")
 
     def verify(self, keys: set[str], peers: Peers) -> None:
-        """`torch.load` checks no checksum."""
         for key in keys:
             entry = self.index.state_dict_metadata[key]
             if (
@@ -152,11 +151,7 @@ class _Reader:
         with progress_bar("Checking checkpoint", sum(place.length for place in places)) as bar:
             for place in places:
                 with self._open(place) as window, zipfile.ZipFile(window) as archive:
-                    records = archive.infolist()
-                    for record in records if any(record.CRC for record in records) else []:
-                        with archive.open(record) as opened:
-                            while data := opened.read(READ_SIZE):
-                                bar.update(len(data))
+                    check_checksums(archive, bar.update)
 
     def value(self, key: str) -> Any:
         entry = self.index.state_dict_metadata[key]

@@ -17,8 +17,7 @@ from lightning_swap.optim.storage.disk import DiskStore, aligned_bytes
 from lightning_swap.optim.storage.folders import swap_folder
 from lightning_swap.optim.tensors import as_bytes, from_bytes, leaves, map_leaves
 from lightning_swap.optim.units import BLOCK, round_up
-from lightning_swap.strategies.checkpoint_io import progress_bar
-from lightning_swap.strategies.model_parallel_folders import together
+from lightning_swap.strategies.checkpoints.files import progress_bar
 
 PURPOSE = "gathering a checkpoint"
 
@@ -29,14 +28,14 @@ def gather_on_first_rank(state: dict[str, Any], peers: Peers, swap_dir: str | os
     Gathering now, and not as the file is written, lets a hook read the values on rank 0 alone.
     """
     nbytes = sum(tensor.nbytes for tensor in leaves(state, DTensor))
-    with together(peers, PURPOSE):
+    with peers.together(PURPOSE):
         store = _open_store(swap_dir, nbytes) if peers.rank == 0 and nbytes else None
 
     def whole(tensor: DTensor) -> Tensor | None:
-        with together(peers, PURPOSE):
+        with peers.together(PURPOSE):
             local = resolve(local_shard(tensor))
         gathered = gather(tensor, local)
-        with together(peers, PURPOSE):
+        with peers.together(PURPOSE):
             kept = _park(gathered, store) if peers.rank == 0 else None
         bar.update(tensor.nbytes)
         return kept

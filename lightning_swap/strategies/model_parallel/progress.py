@@ -5,6 +5,7 @@ has room for one value. So all ranks save the entry of one that has state, with 
 The extras keep each shard's own *outline*: its state, with a dtype in place of each DTensor.
 """
 
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -47,6 +48,12 @@ def unlevel(entries: Mapping[str, Any], parameters: Mapping[str, Tensor], uneven
             tensors = [tensor for tensor in leaves(entries.pop(name)) if tensor.shape == parameter.shape]
             if (outline := by_shard[_shard_key(parameter)]) is not None:
                 entries[name] = _fill(outline, tensors)
+        elif name in entries:
+            warnings.warn(
+                f"The shards of {name} had taken different numbers of steps, and are now cut differently. All resume "
+                "with one step count, and those that never stepped with state of zero. The saved mesh resumes exactly.",
+                stacklevel=2,
+            )
     return entries
 
 

@@ -9,10 +9,20 @@ import traceback
 
 import pytest
 import torch
+from lightning.pytorch.plugins.environments import LightningEnvironment
 
-from tests.support.processes import CONTEXT, free_port
+from tests.support.processes import CONTEXT, ProcessFailed, dumps, free_port, receive, results
 
 SECONDS = 120
+
+
+class RunningRanks(LightningEnvironment):
+    @property
+    def creates_processes_externally(self):
+        return True
+
+    def teardown(self):
+        """The same ranks run the next trainer."""
 
 
 class Ranks:
@@ -24,7 +34,7 @@ class Ranks:
         for rank in range(world_size):
             ours, theirs = CONTEXT.Pipe()
             environment = {**os.environ, **meeting, "RANK": str(rank), "LOCAL_RANK": str(rank)}
-            process = CONTEXT.Process(target=_serve, args=(theirs, environment), daemon=True)
+            process = CONTEXT.Process(target=_serve, args=(theirs, environment))
             process.start()
             theirs.close()
             self.members.append((process, ours))
@@ -33,11 +43,7 @@ class Ranks:
         for _, pipe in self.members:
             pipe.send((module, name, arguments, os.getcwd()))
         deadline = time.monotonic() + SECONDS
-        failures = []
-        for rank, (_, pipe) in enumerate(self.members):
-            failure = pipe.recv() if pipe.poll(max(0, deadline - time.monotonic())) else "It hangs."
-            failures += [f"Rank {rank}: {failure}"] if failure else []
-        return failures
+        return [receive(process, pipe, deadline) for process, pipe in self.members]
 
     def close(self):
         for process, _ in self.members:
@@ -49,18 +55,15 @@ _running = {}
 
 
 def run(world_size, function, **arguments):
-    """Runs a module-level function on every rank, in the test's folder."""
+    """Runs a module-level function on every rank, in the test's folder, and returns each rank's result."""
     ranks = _running.pop(world_size, None) or Ranks(world_size)
-    failures = ["unfinished"]
     try:
-        failures = ranks.run(function.__module__, function.__name__, arguments)
-    finally:
-        if failures:
-            ranks.close()
-        else:
-            _running[world_size] = ranks
-    if failures:
-        pytest.fail("\n".join(failures), pytrace=False)
+        outcomes = results(ranks.run(function.__module__, function.__name__, arguments))
+    except BaseException:
+        ranks.close()
+        raise
+    _running[world_size] = ranks
+    return outcomes
 
 
 def close_all():
@@ -95,8 +98,7 @@ def _serve(pipe, environment):
         os.chdir(folder)
         try:
             function = getattr(importlib.import_module(module), name)
-            getattr(function, "on_each_rank", function)(**arguments)
+            pipe.send_bytes(dumps(getattr(function, "on_each_rank", function)(**arguments)))
         except BaseException:
-            pipe.send(traceback.format_exc())
-            return  # which tells the ranks that are waiting for this one
-        pipe.send(None)
+            pipe.send_bytes(dumps(ProcessFailed(traceback.format_exc())))
+            os._exit(1)  # which tells the ranks that are waiting for this one

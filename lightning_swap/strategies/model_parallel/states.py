@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 from lightning_swap.optim.errors import SwapError
 from lightning_swap.optim.ranks.peers import Peers
 from lightning_swap.optim.state.state_dicts import EXTRAS
-from lightning_swap.strategies import model_parallel_progress as progress
+from lightning_swap.strategies.model_parallel import progress
 
 WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
 """What `torch.compile` and activation checkpointing put into a parameter's name."""

@@ -15,8 +15,8 @@ from lightning_swap.optim.ranks.shards import as_shard_of, cut_out
 from lightning_swap.optim.state.stand_in import resolve
 from lightning_swap.optim.state.state_dicts import EXTRAS
 from lightning_swap.optim.tensors import leaves
-from lightning_swap.strategies.model_parallel_reading import read_on_demand
-from lightning_swap.strategies.model_parallel_states import plain_name, some
+from lightning_swap.strategies.model_parallel.reading import read_on_demand
+from lightning_swap.strategies.model_parallel.states import plain_name, some
 
 
 @torch.no_grad()

@@ -33,24 +33,13 @@ from lightning_swap.optim.ranks.peers import Peers
 from lightning_swap.optim.state.stand_in import StandIn
 from lightning_swap.optim.state.state_dicts import EXTRAS
 from lightning_swap.optim.tensors import leaves
-from lightning_swap.strategies.archive import Archive
-from lightning_swap.strategies.atomic_files import replace_atomically
-from lightning_swap.strategies.checkpoint_io import progress_bar
+from lightning_swap.strategies.checkpoints.archive import Archive
+from lightning_swap.strategies.checkpoints.atomic_files import replace_atomically
+from lightning_swap.strategies.checkpoints.files import progress_bar
 
 INDEX = ".metadata"
 META = "meta.pt"
 MASTERS = "lightning_swap_masters"
-
-
-@contextlib.contextmanager
-def together(peers: Peers, purpose: str) -> Iterator[None]:
-    """If the block fails on any rank, it fails on all, with the cause."""
-    failure = None
-    try:
-        yield
-    except Exception as error:
-        failure = error
-    peers.share_outcome(purpose, failure)
 
 
 class Folder:
@@ -91,10 +80,10 @@ def pending_meta(save_id: Any) -> str:
 
 
 def save_folder(checkpoint: dict[str, Any], url: str, peers: Peers) -> None:
-    """Every rank calls this. `checkpoint` has the extras of `checkpoint_format`."""
+    """Every rank calls this. `checkpoint` has the extras of `with_extras`."""
     purpose = f"saving {url}"
     save_id = peers.exchange(purpose, uuid.uuid4().hex[:12])[0]
-    with together(peers, purpose), _explained(url):
+    with peers.together(purpose), _explained(url):
         target = Folder(url)
         is_new = target.is_local and (os.path.islink(target.path) or not target.exists())
         if is_new and peers.rank == 0:
@@ -106,7 +95,7 @@ def save_folder(checkpoint: dict[str, Any], url: str, peers: Peers) -> None:
     try:
         with _explained(url):
             _save_shards(shards, writer, peers)
-        with together(peers, purpose), _explained(url):
+        with peers.together(purpose), _explained(url):
             if peers.rank == 0:
                 writer.commit(meta)
                 if is_new:

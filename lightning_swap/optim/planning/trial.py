@@ -1,0 +1,176 @@
+"""One run of the probe: a copy of the optimizer, stepped on tiny twins of its parameters."""
+
+import copy
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from lightning_swap.optim import torch_internals
+from lightning_swap.optim.planning import known
+from lightning_swap.optim.planning.layout import CUT_MULTIPLE, Piece, TensorSpec
+from lightning_swap.optim.step.stepper import (
+    Loan,
+    WatchfulStepper,
+    apply_changes,
+    members,
+    own_attributes,
+)
+from lightning_swap.optim.storage.records import State, is_bulk
+from lightning_swap.optim.tensors import leaves, map_leaves, marks_for, piece_of, slice_state
+
+if TYPE_CHECKING:
+    from lightning_swap.optim.planning.probe import Probe
+
+TWIN_DIMENSIONS = (2, 2, 2, 2, 5, 3, 12, 28)
+"""The last ones differ, so that a dimension of the state can be traced to the parameter's."""
+
+GRADIENT_SCALES = (1.0, 30.0, 0.01, 3.0)
+"""One for each trial step: large enough to set off clipping inside an optimizer, and small enough not to."""
+
+IDLE_STEP = 2
+
+
+class Trial:
+    """A copy of the optimizer over twins. It shares nothing with the real one."""
+
+    def __init__(self, probe: "Probe", parameters: Sequence[Tensor], overflows: bool = False) -> None:
+        """`overflows` makes the first twin's gradient infinite."""
+        self._probe = probe
+        self._overflows = overflows
+        self._member_of = members(probe.optimizer)
+        self._generator = torch.Generator().manual_seed(0)
+        self._twins = {parameter: self._twin(parameter) for parameter in parameters}
+        # An optimizer may keep its parameters in attributes too: those must lead to twins as well.
+        memo: dict[int, Any] = {id(p): self._twins.get(p, torch.empty(0)) for p in self._member_of}
+        attributes = copy.deepcopy(own_attributes(probe.optimizer), memo)
+        groups = [self._group(group, memo) for group in probe.optimizer.param_groups]
+        self._common = {key: copy.deepcopy(v) for key, v in probe.state.items() if not isinstance(key, Tensor)}
+        state = defaultdict(dict, {twin: self._seed(p, twin) for p, twin in self._twins.items() if probe.state.get(p)})
+        state.update(self._common)
+        self._optimizer = torch_internals.bare_optimizer(
+            probe.cls, {**attributes, "param_groups": groups, "state": state}
+        )
+        for name in ("found_inf", "grad_scale"):  # a gradient scaler sets these around a step
+            vars(self._optimizer).pop(name, None)
+        if callable(train := getattr(self._optimizer, "train", None)):  # schedule-free optimizers insist
+            train()
+        self._piece_states: dict[Piece, State] = {}
+
+    def step_whole(self, step: int) -> None:
+        self._set_gradients(step)
+        torch_internals.step_without_hooks(self._optimizer)
+
+    def step_with_closure(self, hands_it_over: bool) -> int:
+        """Returns how often the closure ran. Its gradients depend on the weights, so the moment of a call shows."""
+        calls = []
+
+        def closure() -> Tensor:
+            calls.append(True)
+            self._set_gradients(0)
+            for twin in self._twins.values():
+                assert twin.grad is not None
+                twin.grad = twin.detach() + twin.grad
+            return torch.ones((), device=self._probe.device)
+
+        if not hands_it_over:
+            closure()
+        torch_internals.step_without_hooks(self._optimizer, *([closure] if hands_it_over else []))
+        return len(calls)
+
+    def step_in_pieces(self, step: int, steps_idle: bool) -> bool:
+        """Returns whether the optimizer wrote to its groups or attributes."""
+        self._set_gradients(step)
+        stepper = WatchfulStepper(self._optimizer, self._probe.cls, self._common)
+        member_of = members(self._optimizer)
+        for twin, piece in self._pieces():
+            if twin.grad is None and not steps_idle:
+                continue
+            weight = piece_of(twin.detach(), piece)
+            tensor = torch.nn.Parameter(weight)
+            vars(tensor).update(marks_for(piece, vars(twin)))
+            tensor.grad = None if twin.grad is None else piece_of(twin.grad, piece)
+            seed = slice_state(self._optimizer.state.get(twin, {}), piece)
+            loan = Loan(twin, member_of[twin], tensor, self._piece_states.get(piece, seed))
+            stepper.update([loan])
+            weight.copy_(tensor)
+            # Copies, as from a store: state that only works as an alias of something else must show here.
+            self._piece_states[piece] = map_leaves(torch.clone, loan.state)
+        stepper.update([])
+        apply_changes(stepper.changes, self._optimizer, self._common)
+        return bool(stepper.changes)
+
+    def outcome(self) -> list[Any]:
+        groups = [{**group, "params": None} for group in self._optimizer.param_groups]
+        return [[twin.detach() for twin in self._twins.values()], groups]
+
+    def state_for(self, example: Tensor, shape: tuple[int, ...]) -> list[tuple[torch.dtype, tuple[int, ...]]]:
+        """The twin's state, scaled up to a parameter of this shape."""
+        twin = self._twins[example]
+        real = {twin.numel(): math.prod(shape), **dict(zip(twin.shape, shape, strict=True))}
+        return [
+            (tensor.dtype, shape if tensor.shape == twin.shape else tuple(real.get(n, n) for n in tensor.shape))
+            for tensor in leaves(self._optimizer.state.get(twin, {}))
+            if is_bulk(tensor)
+        ]
+
+    def _pieces(self) -> Iterator[tuple[Tensor, Piece]]:
+        is_elementwise = known.declared_granularity(self._probe.optimizer, self._probe.cls) == "element"
+        for index, twin in enumerate(self._twins.values()):
+            spec = TensorSpec(index, tuple(twin.shape), "element", ())
+            if is_elementwise and twin.dim() > 0 and twin.dtype in (torch.float32, torch.float64):
+                yield from ((twin, Piece(spec, 0, CUT_MULTIPLE)), (twin, Piece(spec, CUT_MULTIPLE, spec.numel)))
+            else:
+                yield twin, Piece(spec, 0, spec.numel)
+
+    def _twin(self, parameter: Tensor) -> Tensor:
+        rank = parameter.dim()
+        shape = (336,) if rank == 1 else ((1,) * rank + TWIN_DIMENSIONS)[len(TWIN_DIMENSIONS) :]
+        twin = torch.nn.Parameter(self._random(shape, self._probe.dtypes[parameter]))
+        for name, mark in vars(parameter).items() if self._probe.cls not in known.TRUSTED else ():
+            if isinstance(mark, Tensor):  # a mask, say
+                is_alike = mark.shape == parameter.shape
+                mark = torch.ones_like(twin, dtype=mark.dtype) if is_alike else mark.detach().clone()
+            setattr(twin, name, mark)
+        return twin
+
+    def _group(self, group: dict[str, Any], memo: dict[int, Any]) -> dict[str, Any]:
+        copied = copy.deepcopy(group, memo)
+        for key in {"params", "param_names"} & copied.keys():
+            copied[key] = [item for item, p in zip(copied[key], group["params"], strict=True) if p in self._twins]
+        if isinstance(copied.get("lr"), int | float | Tensor) and copied["lr"] < 1e-4:
+            copied["lr"] = copied["lr"] + 1e-3  # at the start of a warm-up, no difference would show
+        return copied
+
+    def _seed(self, parameter: Tensor, twin: Tensor) -> State:
+        state = self._probe.state[parameter]
+        if any(tensor.dim() > 0 and tensor.shape != parameter.shape for tensor in leaves(state)):
+            return {}
+        group = self._probe.optimizer.param_groups[self._member_of[parameter].group]
+        counts_on_device = group.get("fused") or group.get("capturable")
+
+        def shrink(key: Any, tensor: Tensor) -> Tensor:
+            if key == "step" or tensor.shape != parameter.shape:
+                return tensor.to(twin.device if counts_on_device else tensor.device, copy=True)
+            return torch.full_like(twin, 0.5, dtype=twin.dtype if tensor.is_floating_point() else tensor.dtype)
+
+        return {key: map_leaves(functools.partial(shrink, key), value) for key, value in state.items()}
+
+    def _set_gradients(self, step: int) -> None:
+        for index, twin in enumerate(self._twins.values()):
+            gradient = self._random(tuple(twin.shape), twin.dtype) * GRADIENT_SCALES[step]
+            gradient = gradient.fill_(math.inf) if self._overflows and index == 0 else gradient
+            twin.grad = gradient.to_sparse(1) if issubclass(self._probe.cls, torch.optim.SparseAdam) else gradient
+            if step == IDLE_STEP and index == 1 and self._probe.tries_idle:
+                twin.grad = None
+
+    def _random(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return (
+            torch.randn(shape, generator=self._generator, dtype=torch.float32, device="cpu")
+            .to(dtype)
+            .to(self._probe.device)
+        )
