@@ -1,0 +1,53 @@
+"""Programs are written against these names and signatures. A later release may only add to them."""
+
+import dataclasses
+import inspect
+
+import pytest
+from lightning.pytorch.accelerators import AcceleratorRegistry
+from lightning.pytorch.strategies import StrategyRegistry
+
+import lightning_swap
+
+SWAP = "swap_to='auto', swap_dir=None, swap_times=16, master_weights='auto'"
+SIGNATURES = {
+    "MemoryForecast": "(*, headroom=0.1, stop=False)",
+    "NPUAccelerator": "()",
+    "ParameterCount": "()",
+    "SwapCLI": "(*args, **kwargs)",
+    "SwapModelParallelStrategy": f"(*, {SWAP}, swap_gradients=False, resident_fraction=0.0, **kwargs)",
+    "SwapMonitor": "()",
+    "SwapOptimizer": f"(optimizer, *, {SWAP}, swap_gradients=False, overlap=False, resident_fraction=0.0)",
+    "SwapStrategy": f"(*, {SWAP}, sharding='zero', broadcast_fp16='auto', swap_gradients=False, overlap=False, "
+    "resident_fraction=0.0, gradient_as_bucket_view=None, **kwargs)",
+    "count_parameters": "(model)",
+    "describe_experts": "(module, *, num_experts, top_k, only=None, local_experts=None)",
+    "estimate_memory": "(model, batch, *, optimizer=None, step=None, precision='32-true', device=None, strategy=None, "
+    "world_size=1, accumulate_grad_batches=1, pipeline_splits=(), micro_batches=1)",
+    "muon_with_adamw": "(module, *, lr=0.001, weight_decay=0.1, muon_options=None, adamw_options=None, use_muon=(), "
+    "use_adamw=())",
+}
+FIELDS = {
+    "MemoryEstimate": "device peak_bytes forward_backward_peak_bytes optimizer_step_peak_bytes static dynamic at_peak "
+    "host_bytes disk_bytes swapped_bytes timeline blocks stages assumptions untraced",
+    "ParameterCounts": "total active active_without_embedding trainable embedding layers warnings",
+}
+
+
+def test_names():
+    assert set(lightning_swap.__all__) == {*SIGNATURES, *FIELDS, "NPUStrategy", "SwapError"}
+    assert {"swap", "npu", "ddp_sharded", "ddp_sharded_spawn"} <= set(StrategyRegistry)
+    assert "npu" in AcceleratorRegistry
+    assert issubclass(lightning_swap.SwapError, RuntimeError)
+
+
+@pytest.mark.parametrize("name", SIGNATURES)
+def test_signature(name):
+    parameters = inspect.signature(getattr(lightning_swap, name)).parameters.values()
+    bare = [parameter.replace(annotation=parameter.empty) for parameter in parameters]
+    assert str(inspect.Signature(bare)) == SIGNATURES[name]
+
+
+@pytest.mark.parametrize("name", FIELDS)
+def test_fields(name):
+    assert {field.name for field in dataclasses.fields(getattr(lightning_swap, name))} == set(FIELDS[name].split())
