@@ -6,8 +6,11 @@ import warnings
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
+from torch import Tensor
+from torch.nn.parameter import is_lazy
 from typing_extensions import override
 
 from lightning_swap.analysis.memory import MemoryEstimate, Setup, StepTrace, trace_step
@@ -17,6 +20,7 @@ from lightning_swap.analysis.memory.setup import UnknownStrategy
 from lightning_swap.analysis.memory.tracing.values import Untraceable
 from lightning_swap.callbacks.reporting import log_figures, print_report
 from lightning_swap.optim.errors import SwapError
+from lightning_swap.optim.tensors import leaves
 from lightning_swap.optim.units import format_bytes
 
 MEASURED_STEPS = 2
@@ -43,21 +47,19 @@ class MemoryForecast(Callback):
         self.stop = stop
         self.estimate: MemoryEstimate | None = None
         self.measured_peak_bytes: int | None = None
-        self._is_due = False
+        self._most_trainable: int | None = None
         self._meter: PeakMeter | None = None
         self._batches_left = 0
 
     @override
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.estimate = self.measured_peak_bytes = self._meter = None
-        self._is_due = True
+        self.estimate = self.measured_peak_bytes = self._meter = self._most_trainable = None
 
     @override
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         # Only here is there a batch that can be looked at without drawing one.
-        if not self._is_due:
+        if not self._is_due(pl_module, batch_idx):
             return
-        self._is_due = False
         complaint = None
         try:
             complaint = self._forecast(trainer, pl_module, batch)
@@ -91,6 +93,15 @@ class MemoryForecast(Callback):
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._report_measurement(trainer)
 
+    def _is_due(self, module: LightningModule, batch_idx: int) -> bool:
+        """At the first batch in which all weights have a shape, and in an epoch that trains more of them."""
+        if (self._most_trainable is not None and batch_idx > 0) or any(map(is_lazy, module.parameters())):
+            return False
+        trainable = sum(parameter.numel() for parameter in module.parameters() if parameter.requires_grad)
+        is_more = self._most_trainable is None or trainable > self._most_trainable
+        self._most_trainable = max(trainable, self._most_trainable or 0)
+        return is_more
+
     def _forecast(self, trainer: Trainer, pl_module: LightningModule, batch: Any) -> str | None:
         """Returns what to say if the step does not fit."""
         setup, retrace = _setup_and_tracer(trainer, pl_module)
@@ -99,7 +110,9 @@ class MemoryForecast(Callback):
         device = trainer.strategy.root_device
         restored = ("optimizer_state", "masters") if trainer.global_step else ()
         held = sum(estimate.static[kind] for kind in ("weights", "ddp_buckets", *restored))
-        available = available_bytes(device, held, sharers=max(1, trainer.world_size // trainer.num_nodes))
+        gradients = [parameter.grad for parameter in pl_module.parameters() if type(parameter.grad) is Tensor]
+        passing = sum(tensor.nbytes for tensor in leaves([batch, gradients]) if tensor.layout == torch.strided)
+        available = available_bytes(device, held + passing, sharers=max(1, trainer.world_size // trainer.num_nodes))
         log_figures(trainer, _figures(estimate, available))
         complaint = None
         if available is None:

@@ -23,7 +23,7 @@ def available_bytes(device: torch.device, held: int, sharers: int = 1) -> int | 
 
     Args:
         device: Where the training runs.
-        held: The bytes of the weights and state that exist already. An accelerator knows that by itself.
+        held: The bytes of the weights, state and batch that exist already. Other tensors, such as an EMA's, will stay.
         sharers: The ranks on this machine, which share a CPU's memory.
     """
     if device.type == "cpu":
@@ -34,7 +34,7 @@ def available_bytes(device: torch.device, held: int, sharers: int = 1) -> int | 
     available = free + api.memory_reserved(device)
     if hasattr(api, "get_per_process_memory_fraction"):
         available = min(available, int(total * api.get_per_process_memory_fraction(device)))
-    return available
+    return available - max(0, api.memory_allocated(device) - held)
 
 
 def free_host_bytes() -> int | None:

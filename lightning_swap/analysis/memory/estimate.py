@@ -24,6 +24,7 @@ from lightning_swap.optim.optimizer import engine_of
 
 FSDP_UNITS = "FSDP2 wraps each repeated block and the root, with its default policies."
 TENSOR_PARALLEL = "Activations are counted as without tensor or expert parallelism, which usually shrinks them."
+FROZEN = "Frozen weights stay frozen."
 OSS_TIMING = "With sharding='oss', each gradient's reduction ends before the next one's starts."
 
 
@@ -176,6 +177,8 @@ class StepTrace:
             yield TENSOR_PARALLEL
         if setup.sharding == "oss" and setup.world_size > 1:
             yield OSS_TIMING
+        if any(weight.is_parameter and not weight.is_trainable for weight in self._recording.weights.values()):
+            yield FROZEN
         if setup.pipeline_splits:
             yield stages.ASSUMPTION
         if not self.untraced:

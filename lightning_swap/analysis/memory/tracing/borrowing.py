@@ -12,11 +12,13 @@ import sys
 import types
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NoReturn
 
+import numpy as np
 from torch import Tensor, nn
 
 from lightning_swap.analysis.memory.tracing import internals
+from lightning_swap.analysis.memory.tracing.values import Untraceable
 
 DEEPEST_HELPER = 3
 LONGEST_SEARCH = 10_000
@@ -62,6 +64,12 @@ class Loan:
             return types.MethodType(value.__func__, self.copy(value.__self__, depth))
         if isinstance(value, random.Random) or _is_small_numpy_object(value):
             return self._note(value, copy.deepcopy(value))
+        if isinstance(value, Iterator):
+            return _Withheld(type(value).__name__)
+        if isinstance(value, np.ndarray):  # too large to copy
+            view = value.view()
+            view.flags.writeable = False
+            return view
         return self._copy_helper(value, depth) if depth < DEEPEST_HELPER and _is_helper(value) else value
 
     def twin_of(self, tensor: Tensor) -> Tensor | None:
@@ -112,6 +120,24 @@ class Loan:
             return value
         vars(copied).update({name: self.copy(item, depth + 1) for name, item in vars(value).items()})
         return copied
+
+
+class _Withheld:
+    """In place of an iterator or a file, which the real run would find further on."""
+
+    def __init__(self, kind: str) -> None:
+        self._kind = kind
+
+    def __iter__(self) -> "_Withheld":
+        return self
+
+    def __next__(self) -> NoReturn:
+        raise Untraceable(f"it uses a {self._kind} of its own, which a trace must not advance")
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return next(self)
 
 
 def _is_helper(value: Any) -> bool:

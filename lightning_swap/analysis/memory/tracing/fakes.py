@@ -15,6 +15,7 @@ from torch import Tensor
 
 from lightning_swap.analysis.memory.tracing import emulation, internals, kernels, values
 from lightning_swap.analysis.memory.tracing.internals import FakeTensor
+from lightning_swap.analysis.memory.tracing.leaks import ConfinedFakeMode
 from lightning_swap.analysis.memory.tracing.lifetimes import Lifetimes
 from lightning_swap.analysis.memory.tracing.target import Target
 from lightning_swap.analysis.memory.tracing.values import Untraceable, Values
@@ -29,7 +30,7 @@ class FakeRun(internals.TorchDispatchMode):
         self.lifetimes = Lifetimes(target)
         self.assumptions: dict[str, None] = {}
         self._values = Values(self.assumptions.setdefault)
-        self._fake_mode = internals.FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+        self._fake_mode = ConfinedFakeMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
         self._twins: dict[int, tuple[Tensor, Tensor]] = {}
 
     @contextlib.contextmanager
@@ -47,6 +48,7 @@ class FakeRun(internals.TorchDispatchMode):
                 torch.autograd.set_multithreading_enabled(False),  # node numbers are per thread
                 torch.autograd.set_detect_anomaly(False),
                 torch.inference_mode(False),
+                self._fake_mode.running(),
                 self._fake_mode,
                 self,
             ):
@@ -62,7 +64,7 @@ class FakeRun(internals.TorchDispatchMode):
 
     def like(self, real: Tensor, dtype: torch.dtype | None = None, device: torch.device | None = None) -> Tensor:
         """A fake tensor that is not logged, with the real one's layout, and its values if they may matter."""
-        with internals.outside_modes():
+        with internals.outside_modes(), self._fake_mode.running():
             meta = torch.empty_strided(real.shape, real.stride(), device="meta")
             fake = self.blank(real.shape, dtype or real.dtype, torch.empty_like(meta).stride(), device)
             if isinstance(real, torch.nn.Parameter):

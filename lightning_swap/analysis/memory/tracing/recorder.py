@@ -12,8 +12,9 @@ from torch import Tensor, nn
 
 from lightning_swap.analysis.memory.tracing import emulation, internals, stand_ins
 from lightning_swap.analysis.memory.tracing.batches import map_batch
-from lightning_swap.analysis.memory.tracing.borrowing import borrowed
+from lightning_swap.analysis.memory.tracing.borrowing import Loan, borrowed
 from lightning_swap.analysis.memory.tracing.fakes import FakeRun
+from lightning_swap.analysis.memory.tracing.leaks import clear_caches_of_fakes
 from lightning_swap.analysis.memory.tracing.lifetimes import NEVER, allocation_of
 from lightning_swap.analysis.memory.tracing.optimizers import OptimizerSource, Sketch, sketches
 from lightning_swap.analysis.memory.tracing.recording import Call, Happening, Mark, Recording, Weight
@@ -49,13 +50,14 @@ class Recorder:
             self.run.assumptions.setdefault(emulation.ASSUMPTION.format(kind=self._target.kind))
         if is_compiled(model):
             self.run.assumptions.setdefault(COMPILED)
-        with _built(model):
+        with _built(model), contextlib.ExitStack() as afterwards:
+            afterwards.callback(clear_caches_of_fakes)
             self.recording.blocks = repeated_blocks(model)
             self._names = {id(t): name for name, t in (*model.named_buffers(), *model.named_parameters())}
             with borrowed(model, self._twin) as loan, self.run.running():
                 self.optimizers = sketches(model, optimizer, loan, self._twins, self.run)
                 try:
-                    self._prepare()
+                    self._prepare(loan)
                     self._record_batch(batch, step)
                     if self._remains() > NOTICEABLE_REMAINS * sum(twin.nbytes for twin in self._twins):
                         self._record_batch(batch, step)
@@ -84,14 +86,15 @@ class Recorder:
         owners = [unit for unit in units if not unit or name.startswith(f"{unit}.")]
         return units[max(owners, key=len)].compute_dtype if owners else None
 
-    def _prepare(self) -> None:
+    def _prepare(self, loan: Loan) -> None:
         model = self._model
         self.recording.is_manual = not getattr(model, "automatic_optimization", True)
         noted = [
             stand_ins.NotedOptimizer(sketch.optimizer, functools.partial(self._mark, subject=index))
             for index, sketch in enumerate(self.optimizers)
         ]
-        stand_ins.stand_in_for_trainer(model, noted, self._backward)
+        stand_ins.stand_in_for_trainer(model, noted, self._backward, loan.copy)
+        stand_ins.stand_in_for_kept_optimizers(model, noted)
         stand_ins.stand_in_for_metrics(model, self._target.device, self.run.assumptions.setdefault)
         for name, module in model.named_modules():
             if "_device" in vars(module):  # what `self.device` returns

@@ -1,14 +1,19 @@
 """What a borrowed LightningModule finds in place of its trainer, loggers and optimizers. Nothing here imports them."""
 
 import contextlib
+import copy
 import functools
 import inspect
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from lightning_swap.optim.tensors import leaves, map_leaves
 
 METRIC_LEFT_OUT = "A metric could not be traced. Its temporaries are left out."
 
@@ -41,8 +46,12 @@ class _ReadOnly:
 class NotedOptimizer(_ReadOnly):
     """For manual optimization: notes when the step calls it. The update itself is traced apart."""
 
-    def __init__(self, optimizer: Optimizer, note: Callable[[str], None]) -> None:
-        super().__init__(optimizer, _note=note)
+    def __init__(self, optimizer: Optimizer, note: Callable[[str], Any]) -> None:
+        super().__init__(optimizer, _note=note, param_groups=[_own_group(group) for group in optimizer.param_groups])
+        vars(self).update(state=defaultdict(dict), add_param_group=Mute(), load_state_dict=Mute())
+
+    def stands_for(self, optimizer: Optimizer) -> bool:
+        return self._real.param_groups is optimizer.param_groups
 
     @property
     def optimizer(self) -> "NotedOptimizer":
@@ -62,7 +71,9 @@ class NotedOptimizer(_ReadOnly):
         yield
 
 
-def stand_in_for_trainer(model: Any, optimizers: Sequence[NotedOptimizer], backward: Callable[..., None]) -> None:
+def stand_in_for_trainer(
+    model: Any, optimizers: Sequence[NotedOptimizer], backward: Callable[..., None], lend: Callable[[Any], Any]
+) -> None:
     """Only for a borrowed model: it writes to the temporary attributes."""
     schedulers = _one_or_all([Mute()] * len(getattr(vars(model).get("_trainer"), "lr_scheduler_configs", optimizers)))
     for module in filter(is_lightning_module, model.modules()):
@@ -74,8 +85,38 @@ def stand_in_for_trainer(model: Any, optimizers: Sequence[NotedOptimizer], backw
             manual_backward=backward,
         )
         trainer = attributes.get("_trainer")
-        replaced = {"logger": Mute(), "loggers": [], "optimizers": list(optimizers), "save_checkpoint": Mute()}
+        replaced: dict[str, Any] = {
+            "logger": Mute(),
+            "loggers": [],
+            "optimizers": list(optimizers),
+            "save_checkpoint": Mute(),
+        }
+        if trainer is not None:
+            configs = [_ReadOnly(each, scheduler=_muted(each.scheduler)) for each in trainer.lr_scheduler_configs]
+            replaced.update(lr_scheduler_configs=configs, datamodule=lend(getattr(trainer, "datamodule", None)))
         attributes["_trainer"] = _ReadOnly(_NoTrainer() if trainer is None else trainer, **replaced)
+
+
+def stand_in_for_kept_optimizers(model: nn.Module, optimizers: Sequence[NotedOptimizer]) -> None:
+    """For those that a borrowed model holds in attributes, and for its schedulers."""
+
+    def stand_in(kept: Any) -> Any:
+        if isinstance(kept, LRScheduler):
+            return _muted(kept)
+        return next((each for each in optimizers if each.stands_for(kept)), NotedOptimizer(kept, Mute()))
+
+    for attributes in map(vars, model.modules()):
+        for name, value in attributes.items():
+            if any(True for _ in leaves(value, Optimizer | LRScheduler)):
+                attributes[name] = map_leaves(stand_in, value, Optimizer | LRScheduler)
+
+
+def _muted(scheduler: Any) -> _ReadOnly:
+    return _ReadOnly(scheduler, step=Mute(), load_state_dict=Mute(), optimizer=Mute())
+
+
+def _own_group(group: dict[str, Any]) -> dict[str, Any]:
+    return {key: copy.copy(value) if isinstance(value, list | dict) else value for key, value in group.items()}
 
 
 def stand_in_for_metrics(model: nn.Module, device: torch.device, assume: Callable[[str], None]) -> None:
