@@ -15,8 +15,14 @@ def without_npu_tensors(checkpoint: dict[str, Any]) -> dict[str, Any]:
         if isinstance(value, dict):
             result = copy.copy(value)  # keeps the `_metadata` of a state dict
             for key, item in value.items():
-                result[key] = apply_to_collection(item, (dict, torch.Tensor), convert, allow_frozen=True)
+                result[key] = apply_to_collection(
+                    item, (dict, torch.Tensor, torch.nn.Module), convert, allow_frozen=True
+                )
             return result
+        if isinstance(value, torch.nn.Module):  # `save_hyperparameters` keeps one that was an argument
+            moved = {id(t): convert(t) for t in value.buffers()}
+            moved.update({id(p): torch.nn.Parameter(convert(p), p.requires_grad) for p in value.parameters()})
+            return copy.deepcopy(value, moved)
         if type(value) not in (torch.Tensor, torch.nn.Parameter) or value.device.type != "npu":
             return value
         view = (value.device, value.data_ptr(), value.dtype, value.shape, value.stride())

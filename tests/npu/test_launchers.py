@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from tests.npu.training import Model, weights
+from tests.support import simulated_npu
 
 TORCH_NPU = """
 from tests.support import simulated_npu
@@ -38,6 +39,7 @@ if __name__ == "__main__":
 
 @pytest.mark.parametrize("start_method", ["popen", pytest.param("spawn", marks=pytest.mark.long)])
 def test_each_rank_gets_its_device_and_the_seed(start_method):
+    simulated_npu.skip_if_impossible()
     Path("torch_npu.py").write_text(TORCH_NPU)
     Path("train.py").write_text(SCRIPT)
     environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[2])}

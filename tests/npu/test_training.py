@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests.npu.training import Model, batches, fit, make_trainer, weights
+from tests.support import simulated_npu
 
 PRECISIONS = {
     "32-true": torch.float32,
@@ -49,3 +50,17 @@ def run_every_stage(device, devices, strategy):
 def test_every_stage_in_every_precision(devices, strategy, run_on_npus):
     first, *others = run_on_npus(devices, run_every_stage, devices, strategy)
     assert all(torch.equal(first, other) for other in others)
+
+
+def save_a_module_among_the_hyperparameters(device):
+    trainer, model, layer = make_trainer(), Model(), torch.nn.BatchNorm1d(3).to("npu")
+    model.on_save_checkpoint = lambda checkpoint: checkpoint.update(hyper_parameters={"a": layer})
+    trainer.fit(model, batches())
+    trainer.save_checkpoint("run.ckpt")
+    assert layer.weight.device.type == "npu"
+
+
+def test_a_module_among_the_hyperparameters_is_saved_on_the_cpu():
+    simulated_npu.run(save_a_module_among_the_hyperparameters)
+    layer = torch.load("run.ckpt", weights_only=False)["hyper_parameters"]["a"]
+    assert layer.weight.eq(1).all() and layer.running_var.eq(1).all()

@@ -10,7 +10,6 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_swap import SwapOptimizer
-from tests.support.comparing import assert_same as assert_same  # TEMP
 
 VOCABULARY, WIDTH = 211, 48
 

@@ -8,6 +8,7 @@ import sys
 import time
 import traceback
 
+import pytest
 import torch
 
 CONTEXT = multiprocessing.get_context("forkserver")
@@ -16,6 +17,10 @@ CONTEXT.set_forkserver_preload(["torch", "torch._dynamo", "lightning", "lightnin
 
 class ProcessFailed(Exception):
     """Carries the traceback of a function that failed in another process."""
+
+
+class _Skipped(str):
+    """The reason."""
 
 
 def run_in_process(function, *args, timeout=300, **kwargs):
@@ -42,6 +47,8 @@ def free_port():
 
 
 def results(outcomes):
+    if isinstance(outcomes[0], _Skipped):
+        pytest.skip(outcomes[0])
     failures = [str(outcome) for outcome in outcomes if isinstance(outcome, ProcessFailed)]
     if failures:
         raise ProcessFailed("\n".join(failures))
@@ -84,6 +91,8 @@ def _child(function, arguments, environment, folder, sender):
     try:
         args, kwargs = _loads(arguments)
         outcome = dumps(function(*args, **kwargs))
+    except pytest.skip.Exception as reason:
+        outcome = dumps(_Skipped(reason))
     except BaseException:
         outcome = dumps(ProcessFailed(traceback.format_exc()))
     sys.stdout.flush()

@@ -11,14 +11,23 @@ Installing cannot be undone, so it needs a process of its own. The simulator say
 device, it lacks `torch.Generator("npu")`, DDP's `find_unused_parameters` and most of `torch.accelerator`.
 """
 
+import pytest
+from torch.utils import backend_registration
+
 from tests.support import processes
 
 from . import autocast, collectives, copies, host_access, kernels, module, storages, threads, torch_npu
 from .device import DEVICE
 
 
+def skip_if_impossible():
+    if not hasattr(backend_registration, "_setup_privateuseone_for_python_backend"):
+        pytest.skip("this torch cannot have a device that is written in Python")
+
+
 def install():
     """Adds the device to this process, before any backward pass. Returns its `SimulatedDevice`."""
+    skip_if_impossible()
     if not DEVICE.installed:
         DEVICE.installed = True
         for part in (module, threads, kernels, copies, storages, autocast, host_access, collectives, torch_npu):

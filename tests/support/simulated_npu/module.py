@@ -4,7 +4,7 @@ import os
 import types
 
 import torch
-from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
+from torch.utils import backend_registration
 
 from . import kernels, streams
 from .device import DEVICE
@@ -19,7 +19,7 @@ def install():
     npu = types.ModuleType("torch.npu")
     vars(npu).update({name: getattr(streams, name) for name in _FROM_STREAMS.split()})
     vars(npu).update(_device_functions(), **_memory_functions(), **_random_functions())
-    _setup_privateuseone_for_python_backend("npu", backend_module=npu)
+    backend_registration._setup_privateuseone_for_python_backend("npu", backend_module=npu)
     # FSDP2 and the collectives call these, and torch's own cannot ask a Python device.
     torch.accelerator.current_device_index = streams.current_device
     torch.accelerator.current_stream = streams.current_stream
