@@ -73,7 +73,7 @@ class RankSharder(Sharder):
         if strategy.swap_options.swap_gradients:
             raise SwapError(
                 "swap_gradients=True saves nothing on several ranks, which must hold the gradients to average them. "
-                "Leave it out, or shard the model with SwapModelParallelStrategy, which supports it."
+                "Pass swap_gradients=False, or shard the model with SwapModelParallelStrategy, which supports it."
             )
         self.groups = Groups(strategy._timeout)
         self.peers = self.groups.peers()

@@ -61,12 +61,12 @@ class SwapModelParallelStrategy(SwapSupport, NPUSupport, ModelParallelStrategy):
         resident_fraction: float = 0.0,
         **kwargs: Any,
     ) -> None:
-        if kwargs.get("overlap"):
+        if kwargs.pop("overlap", False):
             raise ValueError(
                 "SwapModelParallelStrategy has no overlap, since FSDP2 gathers weights ahead of their use, where no "
                 "guard sees it. Leave overlap out, or use SwapStrategy."
             )
-        super().__init__(**{name: value for name, value in kwargs.items() if name != "overlap"})
+        super().__init__(**kwargs)
         self.swap_options = SwapOptions(
             swap_to=swap_to,
             swap_dir=swap_dir,
