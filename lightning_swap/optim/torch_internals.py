@@ -1,6 +1,7 @@
 """Every private torch API that the engine uses. `tests/package/test_internals.py` fails when one of them moves."""
 
 import contextlib
+import functools
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
@@ -97,9 +98,25 @@ def norm_as_in_clipping(tensor: Tensor, order: float) -> Tensor:
     return torch.linalg.vector_norm(tensor, order)
 
 
+def profiler_range(name: str) -> contextlib.AbstractContextManager[Any]:
+    """Free while nothing is profiled. Torch's own is not, and a step opens five for each chunk."""
+    is_profiled = torch.autograd.profiler._is_profiler_enabled
+    return torch.profiler.record_function(name) if is_profiled else contextlib.nullcontext()
+
+
 def count_aliases(tensor: Tensor) -> int:
-    """How many other tensors share this one's memory. The tensor and its storage object count as two users."""
-    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) - 2
+    """How many other tensors share this one's memory."""
+    return _count_users(tensor) - _users_of_a_lone_tensor()
+
+
+def _count_users(tensor: Tensor) -> int:
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata)
+
+
+@functools.cache
+def _users_of_a_lone_tensor() -> int:
+    return _count_users(torch.empty(1, device="cpu"))
 
 
 def pickled_storage(value: Any) -> tuple[type, torch.UntypedStorage, int] | None:

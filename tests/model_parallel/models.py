@@ -176,7 +176,19 @@ def fit(model, strategy, ckpt_path=None, **flags):
 
 def whole(value):
     """Nested containers, with a whole copy on the CPU in place of each tensor."""
-    return map_leaves(lambda t: (t.full_tensor() if isinstance(t, DTensor) else t).detach().cpu().clone(), value)
+    return map_leaves(lambda t: (_joined(t) if isinstance(t, DTensor) else t).detach().cpu().clone(), value)
+
+
+def _joined(tensor):
+    if sum(hasattr(placement, "dim") for placement in tensor.placements) < 2:
+        return tensor.full_tensor()
+    # In torch 2.9, `full_tensor` mixes up the rows of a dimension that is split twice and unevenly.
+    (chunk,), shards = tensor.__create_chunk_list__(), [None] * world_size()
+    dist.all_gather_object(shards, (chunk.offsets, tensor.to_local().detach().cpu().clone()))
+    joined = torch.empty(tensor.shape, dtype=tensor.dtype)
+    for offsets, shard in shards:
+        joined[tuple(slice(start, start + size) for start, size in zip(offsets, shard.shape, strict=True))] = shard
+    return joined
 
 
 def outcome(trainer):

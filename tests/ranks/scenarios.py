@@ -101,7 +101,7 @@ class SyncsNorms(LayerSync):
 
 
 def synced_batch_norm(strategy):
-    trainer = fit(strategy(), plugins=SyncsNorms())
+    trainer = fit(strategy(), Module(lambda net: torch.optim.SGD(net.parameters(), 0.1, 0.9)), plugins=SyncsNorms())
     assert trainer.lightning_module.net.norm.num_batches_tracked == 8
     return trainer
 

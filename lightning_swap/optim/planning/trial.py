@@ -13,6 +13,7 @@ from torch import Tensor
 from lightning_swap.optim import torch_internals
 from lightning_swap.optim.planning import known
 from lightning_swap.optim.planning.layout import CUT_MULTIPLE, Piece, TensorSpec
+from lightning_swap.optim.ranks.shards import local_shard
 from lightning_swap.optim.step.stepper import (
     Loan,
     WatchfulStepper,
@@ -148,13 +149,14 @@ class Trial:
 
     def _seed(self, parameter: Tensor, twin: Tensor) -> State:
         state = self._probe.state[parameter]
-        if any(tensor.dim() > 0 and tensor.shape != parameter.shape for tensor in leaves(state)):
+        shape = local_shard(parameter).shape
+        if any(tensor.dim() > 0 and tensor.shape != shape for tensor in leaves(state)):
             return {}
         group = self._probe.optimizer.param_groups[self._member_of[parameter].group]
         counts_on_device = group.get("fused") or group.get("capturable")
 
         def shrink(key: Any, tensor: Tensor) -> Tensor:
-            if key == "step" or tensor.shape != parameter.shape:
+            if key == "step" or tensor.shape != shape:
                 return tensor.to(twin.device if counts_on_device else tensor.device, copy=True)
             return torch.full_like(twin, 0.5, dtype=twin.dtype if tensor.is_floating_point() else tensor.dtype)
 

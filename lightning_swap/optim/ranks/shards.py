@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Placement, Replicate
 
@@ -61,8 +62,22 @@ def gather(like: DTensor, local: Tensor, leave_split: int | None = None) -> Tens
     mesh = like.device_mesh
     stays = [leave_split is not None and _split_dimension(placement) == leave_split for placement in like.placements]
     placements = [placement if stay else Replicate() for placement, stay in zip(like.placements, stays, strict=True)]
-    shards = as_shard_of(like, resolve(local).detach().to(mesh.device_type).contiguous())
-    return local_shard(shards.redistribute(mesh, placements)).contiguous()
+    local = resolve(local).detach().to(mesh.device_type).contiguous()
+    axes = {axis: _split_dimension(p) for axis, p in enumerate(like.placements) if not stays[axis]}
+    joined = {axis: dimension for axis, dimension in axes.items() if dimension is not None}
+    if len(set(joined.values())) < len(joined) and any(like.shape[d] % mesh.size() for d in joined.values()):
+        return _add_up_shards(like, local, joined)
+    return local_shard(as_shard_of(like, local).redistribute(mesh, placements)).contiguous()
+
+
+def _add_up_shards(like: DTensor, local: Tensor, dimension_of_axis: dict[int, int]) -> Tensor:
+    """Where FSDP2 splits a tensor-parallel dimension again, unevenly, torch 2.9 joins the rows in the wrong order."""
+    joined = set(dimension_of_axis.values())
+    whole = local.new_zeros([(like if d in joined else local).shape[d] for d in range(like.dim())])
+    whole[tuple(side if d in joined else slice(None) for d, side in enumerate(box_of(like)))] = local
+    for axis in dimension_of_axis:
+        dist.all_reduce(whole.view(torch.int8), group=like.device_mesh.get_group(axis))  # as bytes, which is exact
+    return whole
 
 
 def _split_dimension(placement: Placement) -> int | None:

@@ -90,7 +90,7 @@ def stochastic_weight_averaging(run):
     assert averaging.n_averaged == 2 and isinstance(trainer.lr_scheduler_configs[0].scheduler, SWALR)
 
 
-@case("`WeightAveraging`, with validation")
+@case("`WeightAveraging`, with validation", masters=torch.__version__ >= "2.10")  # 2.9 cannot average bf16 into fp32
 def weight_averaging(run):
     averaging = callbacks.WeightAveraging()
     run.fit(Validated(), callbacks=[averaging])
