@@ -120,18 +120,25 @@ def resident_fraction(machine: Machine) -> str:
 
 
 def overlap(machine: Machine) -> str:
-    batches = (4, 32, 128, 256) if machine.accelerator == "cpu" else (256, 2048, 16384, 65536)
-    rows, slowdowns = [], {"swap": {}, "swap, overlap": {}}
+    batches = (4, 32, 128, 384) if machine.accelerator == "cpu" else (256, 2048, 16384, 65536)
+    contenders = {"plain": ("plain",), "swap": ("swap",), "swap, overlap": ("swap", {"overlap": True})}
+    rows, slowdowns = [], {name: {} for name in list(contenders)[1:]}
     for batch in batches:
-        plain = machine.measure(machine.case("plain", batch=batch, clip=True))
-        rows.append([str(batch), f"{plain['forward']:.2f} s", f"{plain['iteration']:.2f} s"])
+        cases = {name: machine.case(*each, batch=batch, clip=True, steps=7) for name, each in contenders.items()}
+        # The last row has to tell a few percent from noise, so there the contenders take three turns each.
+        turns = [{n: machine.measure(c) for n, c in cases.items()} for _ in range(3 if batch == batches[-1] else 1)]
+        best = {name: min((turn[name] for turn in turns), key=lambda run: run["iteration"]) for name in cases}
+        rows.append([str(batch), f"{best['plain']['forward']:.2f} s", f"{best['plain']['iteration']:.2f} s"])
         for name, slowdown in slowdowns.items():
-            figures = machine.measure(machine.case("swap", {"overlap": "overlap" in name}, batch=batch, clip=True))
-            slowdown[batch] = figures["iteration"] / plain["iteration"]
-            rows[-1] += [f"{slowdown[batch]:.2f}×"]
+            slowdown[batch] = best[name]["iteration"] / best["plain"]["iteration"]
+            rows[-1].append(f"{slowdown[batch]:.2f}×")
+        rows[-1].append(" / ".join(f"{run['peak']:.1f}" for run in best.values()))
     if machine.draws_charts:
         charts.slowdown(slowdowns)
-    return table(("Tokens per step", "Plain forward pass", "Plain iteration", "Swap", "Swap, `overlap`"), rows)
+    return table(
+        ("Tokens per step", "Plain forward pass", "Plain iteration", "Swap", "Swap, `overlap`", "B/param of the three"),
+        rows,
+    )
 
 
 def three_billion(machine: Machine) -> str:

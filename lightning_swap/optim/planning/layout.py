@@ -191,6 +191,8 @@ class Layout:
 
     def _chunk_limit(self) -> int:
         limit = BUSY_CHUNK["cpu" if self.on_cpu else "accelerator"]
+        if self.options.overlap and self.on_cpu:
+            limit *= 2  # each chunk's threads interrupt the forward pass
         if self.destination != "none" and self.options.swap_times > 1:
             share = sum(
                 spec.state_bytes(spec.numel) // (self.world_size if spec.replicated else 1)

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.profiler import record_function
 
 from lightning_swap.optim import torch_internals
 from lightning_swap.optim.planning.layout import Chunk, Piece
@@ -92,14 +91,14 @@ class Update:
             try:
                 for _ in self._update_own_chunks():
                     chunk = remaining.popleft()
-                    with record_function("swap/publish"):
+                    with torch_internals.profiler_range("swap/publish"):
                         publisher.send(chunk, self._weights(chunk))
             except Exception as error:
                 failure = error
             # After a failure, keep in step with the other ranks until they can be told.
             for chunk in remaining:
                 publisher.send(chunk, self._weights(chunk))
-            with record_function("swap/publish"):
+            with torch_internals.profiler_range("swap/publish"):
                 publisher.finish()
         self._traffic.steps += 1
         return sharding.peers.share_outcome("taking an optimizer step", failure, self._stepper.changes)
@@ -127,7 +126,7 @@ class Update:
         contents = record.unpack(room)
         offsets = _gradient_offsets(chunk)
         loans = {p: self._lend(p, contents.get(p, {}), slot, offsets[p]) for p in self.pieces(chunk)}
-        with record_function("swap/update"):
+        with torch_internals.profiler_range("swap/update"):
             self._shelf.sharding.update(self._stepper, list(loans.values()))
         for piece, loan in loans.items():
             loan.tensor.grad = None
@@ -179,12 +178,12 @@ class _Conveyor:
                 self._load_next(slot)
 
     def take(self) -> Tensor:
-        with record_function("swap/wait"), self._traffic.waiting.lap():
+        with torch_internals.profiler_range("swap/wait"), self._traffic.waiting.lap():
             return self._ring.take(self._loading[0])
 
     def give_back(self, stores: list[Span]) -> None:
         slot = self._loading.popleft()
-        with record_function("swap/store"):
+        with torch_internals.profiler_range("swap/store"):
             self._ring.store(slot, stores)
         self._traffic.bytes_written += sum(span.nbytes for span in stores)
         self._load_next(slot)
@@ -192,13 +191,13 @@ class _Conveyor:
     def finish(self) -> None:
         """A step is over when its last store is, so that a disk error belongs to the step that caused it."""
         if self._is_used:
-            with record_function("swap/wait"), self._traffic.waiting.lap():
+            with torch_internals.profiler_range("swap/wait"), self._traffic.waiting.lap():
                 self._ring.flush()
 
     def _load_next(self, slot: int) -> None:
         if self._loads:
             spans = self._loads.popleft()
-            with record_function("swap/load"):
+            with torch_internals.profiler_range("swap/load"):
                 self._ring.load(slot, spans)
             self._traffic.bytes_read += sum(span.nbytes for span in spans)
             self._loading.append(slot)

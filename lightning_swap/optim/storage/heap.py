@@ -21,11 +21,12 @@ LARGE_GRADIENT = 2**18
 
 
 class HeapTrimmer:
-    def __init__(self) -> None:
+    def __init__(self, is_on: bool) -> None:
+        self._is_on = is_on
         self._most_in_use = 0
 
     def __call__(self, *_: Any) -> None:
-        if _malloc_trim() is not None and _resident_bytes() > self._most_in_use + SLACK:
+        if self._is_on and _malloc_trim() is not None and _resident_bytes() > self._most_in_use + SLACK:
             _malloc_trim()(0)
             self._most_in_use = max(self._most_in_use, _resident_bytes())
 

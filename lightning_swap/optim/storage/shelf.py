@@ -31,7 +31,8 @@ class Shelf:
         self._dtypes: list[torch.dtype] = []
         self._own_pieces: dict[int, list[tuple[Chunk, Piece]]] = {}
         self._ring: Ring | None = None
-        self.trim_heap = HeapTrimmer()
+        # The page faults would cost what the overlap gains. Swapped gradients free nothing without it, though.
+        self.trim_heap = HeapTrimmer(is_on=options.swap_gradients or not options.overlap)
 
     def place(self, parameters: Sequence[Tensor], specs: Sequence[TensorSpec]) -> None:
         """Makes room for more parameters' state."""
