@@ -35,13 +35,15 @@ class Reference(L.LightningModule):
         self.layers = nn.Sequential()
 
     def configure_model(self) -> None:
-        for _ in range(self.case.layers - len(self.layers)):
-            self.layers.append(layer())
-            if "fsdp2" in self.case.contender:
-                offload = {"offload_policy": CPUOffloadPolicy()} if self.case.contender == "fsdp2_offload" else {}
-                fully_shard(
-                    self.layers[-1], mesh=self.device_mesh["data_parallel"], reshard_after_forward=True, **offload
-                )
+        for _ in range(self.case.layers):
+            self.layers.append(self.sharded(layer()))
+        self.sharded(self.layers)  # without a common root, each layer would keep buffers of its own
+
+    def sharded(self, module: nn.Module) -> nn.Module:
+        if "fsdp2" in self.case.contender:
+            offload = {"offload_policy": CPUOffloadPolicy()} if self.case.contender == "fsdp2_offload" else {}
+            fully_shard(module, mesh=self.device_mesh["data_parallel"], **offload)
+        return module
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         if self.case.contender == "zero_redundancy":

@@ -1,14 +1,17 @@
 """Files that appear whole or not at all, and leave what was there before untouched until then."""
 
 import contextlib
+import io
 import os
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
+
+WRITE_BACK_EVERY = 32 * 2**20
 
 
 @contextlib.contextmanager
@@ -29,7 +32,7 @@ def _replace_locally(path: Path) -> Iterator[IO[bytes]]:
     nameless = _open_nameless(path.parent)
     folder = os.open(path.parent, os.O_RDONLY) if os.name == "posix" else None
     try:
-        with open(partial if nameless is None else nameless, "wb") as file:
+        with _WrittenBack(io.FileIO(partial if nameless is None else nameless, "w")) as file:
             yield file
             file.flush()
             os.fsync(file.fileno())  # or a power cut could leave the new name on half a file
@@ -40,6 +43,21 @@ def _replace_locally(path: Path) -> Iterator[IO[bytes]]:
         partial.unlink(missing_ok=True)
         if folder is not None:
             os.close(folder)
+
+
+class _WrittenBack(io.BufferedWriter):
+    """Sends its pages to the disk as it goes, so that they do not fill the page cache and leave all to `fsync`."""
+
+    _unsent = 0
+
+    def write(self, data: Any, /) -> int:
+        count = super().write(data)
+        self._unsent += count
+        if self._unsent >= WRITE_BACK_EVERY and hasattr(os, "posix_fadvise"):
+            self._unsent = 0
+            with contextlib.suppress(OSError):
+                os.posix_fadvise(self.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        return count
 
 
 def _open_nameless(folder: Path) -> int | None:
