@@ -78,6 +78,16 @@ class RankSharder(Sharder):
         self.groups = Groups(strategy._timeout)
         self.peers = self.groups.peers()
 
+    def _gradients_are_spent(self) -> bool:
+        """Whether Lightning will drop the gradients, unseen, right after the coming forward pass."""
+        module = self.strategy.lightning_module
+        assert module is not None
+        trainer: Any = module.trainer
+        starts_afresh = trainer.fit_loop.epoch_loop.batch_idx % trainer.accumulate_grad_batches == 0
+        starts_afresh &= not trainer.fit_loop._skip_backward  # as in the last epoch of StochasticWeightAveraging
+        is_watched = any(is_overridden("on_before_zero_grad", each) for each in (module, *trainer.callbacks))
+        return starts_afresh and lightning_resets_gradients(module) and not is_watched
+
 
 class DDPSharder(RankSharder):
     """`sharding="none"`: DDP averages the gradients, and every rank updates everything."""
@@ -114,7 +124,7 @@ class DDPSharder(RankSharder):
             self.strategy._wait()
             self.unwrap_model()
             self.wrap_model()
-        elif self._buckets_may_move and self._gradients_are_spent():
+        elif self._buckets_may_move and self.gradients_are_averaged and self._gradients_are_spent():
             # DDP rebuilds its buckets in the next forward pass. Gradients would keep the old ones alive.
             self._buckets_may_move = False
             for optimizer in self.strategy.optimizers:
@@ -159,15 +169,6 @@ class DDPSharder(RankSharder):
         in_module = new.intersection(self.strategy.lightning_module.parameters())
         self._accounted_for |= new - in_module  # as under DDP, each rank keeps its own
         return bool(in_module)
-
-    def _gradients_are_spent(self) -> bool:
-        """Whether a step has used the gradients, and Lightning will drop them right after this forward pass."""
-        module = self.strategy.lightning_module
-        assert module is not None
-        trainer: Any = module.trainer
-        starts_afresh = trainer.fit_loop.epoch_loop.batch_idx % trainer.accumulate_grad_batches == 0
-        is_watched = any(is_overridden("on_before_zero_grad", each) for each in (module, *trainer.callbacks))
-        return self.gradients_are_averaged and starts_afresh and lightning_resets_gradients(module) and not is_watched
 
     def _may_use_bucket_views(self) -> bool:
         """DDP divides a gradient that is a bucket view, but multiplies any other by the reciprocal.

@@ -85,7 +85,7 @@ class Unbroken:
         self._ranks, self._job, self._states = ranks, Job(), []
         self._optimizer = self._job.configure_optimizers()
         if master_weights != "auto":
-            self._job.bfloat16()
+            self._job.to(torch.bfloat16)
             step_on_masters(self._optimizer, RULES[master_weights])
 
     def after(self, steps):

@@ -3,6 +3,7 @@
 The format is a zip archive: a pickle in which storages are references, and one record of raw bytes for each of those.
 """
 
+import contextlib
 import functools
 import io
 import math
@@ -54,29 +55,25 @@ class Archive:
         self.nbytes = sum(blob.nbytes for blob in self._blobs)
 
     def write(self, file: IO[bytes], on_written: Callable[[int], Any]) -> None:
-        sink = _Sink(file)
+        records = _Records(file)
+        jobs: deque[Future[Any]] = deque()
+
+        def queue(job: Callable[..., Any], *args: Any) -> None:
+            jobs.append(writer.submit(job, *args))
+            while len(jobs) > PIECES_AHEAD:
+                jobs.popleft().result()
+
         # This thread reads the next pieces while another checksums and writes the last ones.
-        with zipfile.ZipFile(sink, "w") as archive, ThreadPoolExecutor(1, "lightning-swap-save") as writer:  # type: ignore[call-overload]
-            records = _Records(archive, sink)
-            jobs: deque[Future[Any]] = deque()
-
-            def queue(job: Callable[..., Any], *args: Any) -> None:
-                jobs.append(writer.submit(job, *args))
-                while len(jobs) > PIECES_AHEAD:
-                    jobs.popleft().result()
-
-            try:
-                for name, data in [("data.pkl", self._pickle.getvalue()), ("byteorder", sys.byteorder.encode())]:
-                    queue(records.begin, name, data)
-                for key, blob in enumerate(self._blobs):
-                    queue(records.begin, f"data/{key}", b"")
-                    for reader in blob.readers:
-                        data = memoryview(reader().numpy())  # type: ignore[arg-type, assignment]
-                        queue(records.append, data)
-                        on_written(len(data))
-                queue(records.begin, "version", b"3\n")
-            finally:
-                jobs.append(writer.submit(records.end))
+        with contextlib.closing(records), ThreadPoolExecutor(1, "lightning-swap-save") as writer:
+            for name, data in [("data.pkl", self._pickle.getvalue()), ("byteorder", sys.byteorder.encode())]:
+                queue(records.begin, name, data)
+            for key, blob in enumerate(self._blobs):
+                queue(records.begin, f"data/{key}", b"")
+                for reader in blob.readers:
+                    data = memoryview(reader().numpy())  # type: ignore[arg-type, assignment]
+                    queue(records.append, data)
+                    on_written(len(data))
+            queue(records.begin, "version", b"3\n")
             for job in jobs:
                 job.result()
 
@@ -145,13 +142,13 @@ class _Sink:
 
 
 class _Records:
-    def __init__(self, archive: zipfile.ZipFile, sink: _Sink) -> None:
-        self._archive = archive
-        self._sink = sink
+    def __init__(self, file: IO[bytes]) -> None:
+        self._sink = _Sink(file)
+        self._archive = zipfile.ZipFile(self._sink, "w")  # type: ignore[call-overload]
         self._open: IO[bytes] | None = None
 
     def begin(self, name: str, data: bytes) -> None:
-        self.end()
+        self._end()
         info = zipfile.ZipInfo(f"archive/{name}")
         padding = -(self._sink.tell() + LOCAL_HEADER + len(info.filename) + 4) % ALIGNMENT
         info.extra = struct.pack("<2sH", b"FB", padding) + bytes(padding)
@@ -162,7 +159,11 @@ class _Records:
         assert self._open is not None
         self._open.write(data)
 
-    def end(self) -> None:
+    def close(self) -> None:
+        with self._archive:
+            self._end()
+
+    def _end(self) -> None:
         record, self._open = self._open, None
         if record is not None:
             record.close()

@@ -1,7 +1,6 @@
 """fairscale's OSS, with a swapped optimizer underneath each rank's shard."""
 
 import functools
-import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NoReturn, cast
@@ -115,10 +114,15 @@ class SwappedOSS(OSS):
             hook(self)
 
     def _broadcast_params(self) -> None:
-        buckets = (bucket for by_rank in self.buckets.values() for bucket in by_rank.values())
-        if not all(bucket.holds_its_parameters() for bucket in buckets):
-            self._setup_flat_buffers()
+        # After `p.data = ...` a weight lies outside its bucket. It stays there, since the user may have aliased it.
+        for weight, place in self._strays():
+            place.copy_(weight)
         super()._broadcast_params()
+        for weight, place in self._strays():
+            weight.copy_(place)
+
+    def _strays(self) -> list[tuple[Tensor, Tensor]]:
+        return [pair for by_rank in self.buckets.values() for bucket in by_rank.values() for pair in bucket.strays()]
 
     def _setup_flat_buffers(self) -> None:
         self.buckets = {}
@@ -163,6 +167,8 @@ class SwappedOSS(OSS):
 
     def _take_hyperparameters(self) -> None:
         for group, own in zip(self.param_groups, self.optim.param_groups, strict=True):
+            for key in group.keys() - own.keys():  # a loaded state dict lacks it
+                del group[key]
             group.update({key: value for key, value in own.items() if key not in PER_PARAMETER})
 
 
@@ -174,10 +180,14 @@ class _StrideKeepingBucket(ParamBucket):
         param.data = view.copy_(param.data) if keep_existing_value else view
         self._fill += param.numel()
 
-    def holds_its_parameters(self) -> bool:
-        """After `p.data = ...` the bucket would be sent with that weight's old values."""
-        starts = itertools.accumulate((parameter.nbytes for parameter in self._params), initial=self.buffer.data_ptr())
-        return all(not p.numel() or p.data_ptr() == start for p, start in zip(self._params, starts, strict=False))
+    def strays(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each weight that has been given other memory, and its place in the buffer."""
+        start = 0
+        for parameter in self._params:
+            place = self.buffer[start : start + parameter.numel()]
+            if parameter.data_ptr() != place.data_ptr():
+                yield parameter.detach(), place.view(parameter.shape)
+            start += parameter.numel()
 
 
 class _OwnParameters(Sharding):
@@ -233,7 +243,10 @@ def _rebuild(optimizer: Optimizer) -> SwappedOSS:
     optimizer.__class__ = _swapped_class(cls.__name__, OSS)
     oss: Any = optimizer
     oss.owner_of = {}
+    names = [{key: group[key] for key in group.keys() & {"param_names"}} for group in groups]
     OSS.__init__(oss, groups, optim=shard)
+    for group, whole in zip(oss.param_groups, names, strict=True):
+        group.update(whole)  # fairscale has put the names of this rank's share there
     oss._optim_constructor = cls  # lets go of the unsharded state
     vars(oss).update(hooks)
     return oss

@@ -62,8 +62,10 @@ class OSSSharder(RankSharder):
         return engine_of(optimizer.optim) if isinstance(optimizer, SwappedOSS) else None  # none yet if it was refused
 
     def before_batch(self) -> None:
-        if self._wrapper is not None and self._wrapper.is_outdated():
-            self._wrapper.refresh_trainable()
+        self._follow_parameters()
+        if self._gradients_are_spent():
+            for optimizer in self.strategy.optimizers:
+                optimizer.zero_grad()  # torch.compile would ask for the memory of another rank's gradient
 
     def before_backward(self, loss: Tensor) -> None:
         assert self._wrapper is not None
@@ -80,8 +82,12 @@ class OSSSharder(RankSharder):
         return optimizer.lazy_state_dict()
 
     def load_state_dict(self, optimizer: Any, engine: Engine, state: dict[str, Any], **observers: Any) -> None:
-        self.before_batch()  # a callback may have restored groups that were added during the run
+        self._follow_parameters()  # a callback may have restored groups that were added during the run
         optimizer.load_state_dict(state, **observers)
+
+    def _follow_parameters(self) -> None:
+        if self._wrapper is not None and self._wrapper.is_outdated():
+            self._wrapper.refresh_trainable()
 
     def _refuse_unreduced(self) -> None:
         if self._wrapper is None or not self._wrapper.is_reduced:

@@ -39,7 +39,17 @@ class OrderedShardedDataParallel(ShardedDataParallel):
         self._reduced: list[Tensor] = []
         self._reduced_earlier: dict[Tensor, None] = {}
         self.is_reduced = True
+        self._buffers_are_due = True
         self.refresh_trainable()
+
+    def forward(self, *inputs: Any, **kwargs: Any) -> Any:
+        """Sends rank 0's buffers when DDP would: after a forward pass whose gradients were averaged."""
+        if self._enable_broadcast_buffers and self._buffers_are_due:
+            self.sync_buffers(blocking=True)
+        output = self.module(*inputs, **kwargs)
+        is_synced = self.module.automatic_optimization and not self._should_accumulate_grads
+        self._buffers_are_due = is_synced and torch.is_grad_enabled()
+        return output
 
     def is_outdated(self) -> bool:
         """Whether a parameter has been unfrozen or added."""
@@ -47,12 +57,17 @@ class OrderedShardedDataParallel(ShardedDataParallel):
 
     def refresh_trainable(self) -> None:
         self._all_params = self._parameters_to_reduce()
+        if not set(self._all_params).issubset(self.module.parameters()):
+            raise SwapError(
+                "With sharding='oss', each of the optimizers' parameters must be in the module: DDP would leave any "
+                "other to each rank alone. Make it an attribute of the module, or pass sharding='zero'."
+            )
         self._reducers, self._grad_to_be_reduced = {}, []
         was_training, self.training = self.training, True
         super().refresh_trainable()
         self.training = was_training
         place = {parameter: number for number, parameter in enumerate(self.module.parameters())}
-        self._order = sorted(self._reducers, key=lambda p: place.get(p, len(place)), reverse=True)
+        self._order = sorted(self._reducers, key=place.__getitem__, reverse=True)
 
     def begin_backward(self, loss: Tensor) -> None:
         self._take_back_reduced_gradients()

@@ -108,7 +108,7 @@ def ema_weight_averaging(run):
     return saved["state_dict"], saved["current_model_state"]
 
 
-@case("`LearningRateMonitor`")
+@case("`LearningRateMonitor`", idle=("resident_fraction",))
 def learning_rate_monitor(run):
     class Module(Net):
         def configure_optimizers(self):
@@ -205,7 +205,7 @@ def monitors(run):
     assert "train/samples" in keys or not trainer.is_global_zero
 
 
-@case("`ModelSummary`, `RichModelSummary`, `TQDMProgressBar`, `RichProgressBar`, `LambdaCallback`")
+@case("`ModelSummary`, `RichModelSummary`, `TQDMProgressBar`, `RichProgressBar`, `LambdaCallback`", masters=False)
 def displays(run):
     for summary, bar in [("ModelSummary", "TQDMProgressBar"), ("RichModelSummary", "RichProgressBar")]:
         module = Net()

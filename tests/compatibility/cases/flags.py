@@ -12,7 +12,7 @@ from lightning.pytorch.plugins import AsyncCheckpointIO, MixedPrecision
 from lightning.pytorch.profilers import PyTorchProfiler
 
 from tests.compatibility.cases.registry import case
-from tests.compatibility.models import Evaluated, Net, Validated, gradients, loader
+from tests.compatibility.models import Evaluated, Net, Validated, loader
 
 
 class SevenBatches(Net):
@@ -21,8 +21,11 @@ class SevenBatches(Net):
 
 class ClipWatcher(Net):
     def on_train_batch_end(self, *_):
-        if self.global_step == 2:  # once only: looking makes an overlapped update finish
-            self.seen.append(torch.cat([gradient.flatten() for gradient in gradients(self).values()]))
+        if self.global_step == 1 and not self.seen:  # once only: looking makes an overlapped update finish
+            # The first gradient, from AdamW's average of it. Under OSS no rank has all of `p.grad`.
+            saved = self.trainer.optimizers[0].state_dict()
+            averages = torch.cat([state["exp_avg"].flatten() for state in saved["state"].values()])
+            self.seen.append(averages / (1 - saved["param_groups"][0]["betas"][0]))
 
 
 @case("`accelerator`, `devices`, `num_nodes`, `strategy`, `max_epochs`, `callbacks`")
@@ -47,7 +50,7 @@ def clip_by_norm(run):
 def clip_by_value(run):
     module = ClipWatcher()
     run.fit(module, gradient_clip_val=2**-10, gradient_clip_algorithm="value")
-    assert module.seen[0].max() == 2**-10
+    assert module.seen[0].max() == torch.tensor(2**-10) * 0.1 / (1 - 0.9)
 
 
 @case("`max_steps`, ending mid-epoch")

@@ -31,7 +31,10 @@ def every_hook(run):
     return calls
 
 
-@case("Reading gradients in `on_after_backward`, `on_before_optimizer_step` and `on_before_zero_grad`")
+@case(
+    "Reading gradients in `on_after_backward`, `on_before_optimizer_step` and `on_before_zero_grad`",
+    refused={"oss": "gradient is on another rank"},
+)
 def reading_gradients(run):
     class Module(Net):
         def on_after_backward(self):
@@ -48,7 +51,10 @@ def reading_gradients(run):
     assert len(module.seen) == 9 and all(module.seen[1:])
 
 
-@case("Editing, replacing and dropping gradients in `on_before_optimizer_step`")
+@case(
+    "Editing, replacing and dropping gradients in `on_before_optimizer_step`",
+    refused={"oss": "gradient is on another rank"},
+)
 def editing_gradients(run):
     class Module(Net):
         def on_before_optimizer_step(self, optimizer):

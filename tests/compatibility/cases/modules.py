@@ -184,7 +184,11 @@ def growing(run):
     assert run.fits[0]["optimizers"][0]["state"][8]["step"] == 3
 
 
-@case("A parameter that is in the optimizer but not in the module", masters=False)
+@case(
+    "A parameter that is in the optimizer but not in the module",
+    masters=False,
+    refused={"oss": "must be in the module"},
+)
 def outside_parameter(run):
     scale = nn.Parameter(torch.ones(FEATURES))
 

@@ -6,7 +6,6 @@ from tests.compatibility.cases.registry import case
 from tests.compatibility.models import Manual, Net, adamw, loader
 
 UNUSED = {"find_unused_parameters": True}
-UNAVERAGED = dict.fromkeys(["zero", "oss"], "not averaged over the ranks")
 
 
 @case("`training_step` returning `None`, also within an accumulation", ranks=(1,))
@@ -89,7 +88,7 @@ class TwoOptimizers(Manual):
         return adamw(rest), torch.optim.RMSprop([*self.body[2].parameters(), *self.head.parameters()], lr=0.001)
 
 
-@case("Two toggled optimizers")
+@case("Two toggled optimizers", idle=("resident_fraction",))
 def toggled_optimizers(run):
     class Module(TwoOptimizers):
         def training_step(self, batch, batch_idx):
@@ -105,7 +104,11 @@ def toggled_optimizers(run):
     assert module.seen == [False, True] * 6
 
 
-@case("Two optimizers after one backward call, one of them at every other batch; resumed", masters=False)
+@case(
+    "Two optimizers after one backward call, one of them at every other batch; resumed",
+    masters=False,
+    idle=("resident_fraction",),
+)
 def optimizers_at_two_rates(run):
     class Module(TwoOptimizers):
         def training_step(self, batch, batch_idx):
@@ -133,7 +136,9 @@ def shared_parameters(run):
     assert run.fit(Module()).global_step == 12
 
 
-@case("Sharpness-aware steps: weights moved along the gradient and back")
+@case(
+    "Sharpness-aware steps: weights moved along the gradient and back", refused={"oss": "gradient is on another rank"}
+)
 def sharpness_aware(run):
     class Module(Manual):
         def training_step(self, batch, batch_idx):
@@ -170,7 +175,10 @@ def gradient_penalty(run):
     assert min(module.seen) > 0
 
 
-@case("`loss.backward()` instead of `manual_backward`, which DDP does not average", refused=UNAVERAGED)
+@case(
+    "`loss.backward()` instead of `manual_backward`, which DDP does not average",
+    refused={"zero": "not averaged over the ranks", "oss": "backward pass that Lightning starts"},
+)
 def bare_backward(run):
     class Module(Manual):
         def training_step(self, batch, batch_idx):
