@@ -243,10 +243,12 @@ def _rebuild(optimizer: Optimizer) -> SwappedOSS:
     optimizer.__class__ = _swapped_class(cls.__name__, OSS)
     oss: Any = optimizer
     oss.owner_of = {}
-    names = [{key: group[key] for key in group.keys() & {"param_names"}} for group in groups]
+    # fairscale would give each group the names of this rank's share.
+    names = [{key: group.pop(key) for key in group.keys() & {"param_names"}} for group in groups]
     OSS.__init__(oss, groups, optim=shard)
     for group, whole in zip(oss.param_groups, names, strict=True):
-        group.update(whole)  # fairscale has put the names of this rank's share there
+        group.update(whole)
+    oss._update_shard_groups()
     oss._optim_constructor = cls  # lets go of the unsharded state
     vars(oss).update(hooks)
     return oss
