@@ -61,7 +61,6 @@ CASES = [
     Case("Llama", "16-mixed", device="npu", swap={}, length=16),
     Case("Llama", "bf16-true", device="npu", swap={"swap_gradients": True}, length=16),
     Case("ConvNet", device="npu", swap={"swap_to": "disk"}),
-    Case("Llama", device="npu", ranks=2, swap={"overlap": True}),
 ]
 PIPELINES = [Pipeline(2, 2), Pipeline(2, 8), Pipeline(1, 4), Pipeline(3, 4, size=4), Pipeline(2, 4, length=8)]
 LARGE_MODELS = {"Llama-7B": "llama", "Mixtral-8x7B": "mixtral"}

@@ -43,7 +43,7 @@ class Meter(L.Callback):
         self.samples = []
 
     def on_train_batch_start(self, trainer, *_):
-        if trainer.global_step >= WARM_UP and trainer.global_step % PERIOD == 0:  # just after a save, with all at rest
+        if trainer.global_step % PERIOD == 0:  # just after a save, with all at rest
             self.samples.append(usage())
 
 
@@ -51,7 +51,8 @@ def soak(setup):
     meter, saver = Meter(), ModelCheckpoint("checkpoints", "{step}", every_n_train_steps=50)
     flags = {"max_steps": STEPS + 1, "val_check_interval": 25}
     make_trainer(setup, meter, saver, **flags).fit(Validating())
-    return meter.samples
+    # The first samples grow the heap themselves, by their list of all objects.
+    return meter.samples[WARM_UP // PERIOD :]
 
 
 @pytest.mark.long

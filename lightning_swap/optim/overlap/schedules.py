@@ -137,7 +137,8 @@ class _PendingUpdate:
         # Under manual optimization the step runs inside autocast, which a new thread does not inherit.
         self._autocast = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)
         self._default_dtype = PinnedDefaultDtype()
-        self._thread = threading.Thread(target=self._work, name="lightning-swap-update")
+        self._has_begun = threading.Event()
+        self._thread = threading.Thread(target=self._work_behind_gate, name="lightning-swap-update")
 
     def start(self) -> None:
         exposed = [who.parameter for who in self._update.participants.values() if self._update.is_exposed(who)]
@@ -147,8 +148,8 @@ class _PendingUpdate:
                 tensor.record_stream(self._stream)
         gradients = {index: p.grad for index, p in self._parameters.items() if type(p.grad) is torch.Tensor}
         self._gradients = [weakref.ref(gradient) for gradient in gradients.values()]
-        GATE.close()
         self._thread.start()
+        self._has_begun.wait()
         for index, tensor in (*self._parameters.items(), *gradients.items()):
             guards.guard(tensor, functools.partial(self._wait_for, self._last_chunk[index]))
         for parameter in exposed:
@@ -179,6 +180,12 @@ class _PendingUpdate:
             if self._stream is not None:
                 self._api.current_stream(self._device).wait_event(self._device_events[chunk])
 
+    def _work_behind_gate(self) -> None:
+        GATE.close()  # in this thread, where Ctrl-C cannot leave it closed for good
+        self._has_begun.set()
+        self._work()
+        GATE.open()
+
     def _work(self) -> None:
         try:
             with self._default_dtype, contextlib.ExitStack() as contexts:
@@ -190,7 +197,6 @@ class _PendingUpdate:
                 self._outcome = self._update.run(self._on_ready)
         except BaseException as error:
             self._failure = error
-        GATE.open()
         for ready in self._ready.values():
             ready.set()
 

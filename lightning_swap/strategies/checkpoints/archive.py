@@ -160,8 +160,8 @@ class _Records:
         self._open.write(data)
 
     def close(self) -> None:
-        with self._archive:
-            self._end()
+        self._end()
+        self._archive.close()
 
     def _end(self) -> None:
         record, self._open = self._open, None
