@@ -72,7 +72,7 @@ def close_all():
 
 
 def on_ranks(*world_sizes):
-    """Makes a test run on every rank, once for each world size. Its arguments must be picklable."""
+    """Makes a test run on every rank, once for each world size. All but the first are `long`."""
 
     def decorate(test):
         @functools.wraps(test)
@@ -84,7 +84,8 @@ def on_ranks(*world_sizes):
             [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in names]
         )
         run_test.on_each_rank = test
-        return pytest.mark.parametrize("world_size", world_sizes)(run_test)
+        sizes = [world_sizes[0], *(pytest.param(size, marks=pytest.mark.long) for size in world_sizes[1:])]
+        return pytest.mark.parametrize("world_size", sizes)(run_test)
 
     return decorate
 
