@@ -24,7 +24,7 @@ def slowdown(curves: dict[str, dict[int, float]]) -> None:
     axes.set_xscale("log", base=2)
     axes.set_xticks(list(curve), map(str, curve))
     axes.set(xlabel="tokens per step", ylabel="time of an iteration, relative", title="State on disk, on a CPU")
-    axes.legend(frameon=False)
+    axes.figure.legend(frameon=False, loc="outside lower center", ncols=3)
     axes.figure.savefig(DOCS / "slowdown.png", dpi=120)
 
 
