@@ -80,6 +80,9 @@ class ReducedToOwners(Gradients):
         self._travelling: list[int] = []
         self.end_backward()
 
+    def begin_step(self, number: int) -> None:
+        self.drop(list(self._held))  # the strategy drops them before the forward pass
+
     def arrive(self, weight: int) -> None:
         self._keep(weight)
         if not self.is_synced:

@@ -58,11 +58,12 @@ def _cut(whole: Recording, forward: tuple[int, int], backward: tuple[int, int], 
 
     computed = [each for each in whole.allocations if each not in whole.batch]
     inputs, outputs = crossing(forward[0]) if index else [], crossing(forward[1]) if left > 1 else []
+    held = outputs if left > 1 else _final_outputs(whole, computed, forward[1])
     own = []
     for each in computed:
         if forward[0] <= each.born < forward[1]:
             is_saved = each.died >= backward[0]
-            died = backward[1] if each in outputs else min(each.died, backward[1] if is_saved else forward[1])
+            died = backward[1] if each in held else min(each.died, backward[1] if is_saved else forward[1])
             own.append(dataclasses.replace(each, died=died))
         elif backward[0] <= each.born < backward[1]:
             own.append(dataclasses.replace(each, died=min(each.died, backward[1])))
@@ -84,6 +85,13 @@ def _cut(whole: Recording, forward: tuple[int, int], backward: tuple[int, int], 
         received=sum(each.nbytes for each in (*batch, *inputs)) + sum(e.nbytes for e in outputs if e.is_floating),
         returned=sum(each.nbytes for each in inputs if each.is_floating),
     )
+
+
+def _final_outputs(recording: Recording, computed: list[Allocation], end: int) -> list[Allocation]:
+    """What the last module with weights returns, such as logits. The last stage keeps that through backward too."""
+    last_read = max((time for weight in recording.weights.values() for time in weight.reads if time < end), default=0)
+    calls = [call for call in recording.calls if call.start <= last_read < call.end]
+    return [each for call in calls[-1:] for each in computed if call.start <= each.born < call.end < each.died]
 
 
 def _first_call(recording: Recording, name: str) -> Call:
