@@ -54,6 +54,7 @@ def peak_resident_bytes() -> int:
 def fine_tune(is_swapped: bool, arguments: argparse.Namespace, weights: Path) -> dict[str, str]:
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
     warnings.simplefilter("ignore")
+    torch.set_num_threads(1)  # with more, even two plain runs on a CPU can differ in a last bit
     meter = Meter()
     L.seed_everything(0, verbose=False)
     accelerator = "npu" if NPUAccelerator.is_available() else "cuda" if torch.cuda.is_available() else "cpu"
@@ -88,7 +89,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--text", help="a UTF-8 text file (default: the reference manual that comes with Python)")
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a Hugging Face name or folder")
-    parser.add_argument("--steps", type=int, default=40)
+    parser.add_argument("--steps", type=int, default=30)
     arguments = parser.parse_args()
     if arguments.text is not None and not Path(arguments.text).is_file():
         parser.error(f"there is no file {arguments.text!r}")
