@@ -72,6 +72,14 @@ class Loan:
             return view
         return self._copy_helper(value, depth) if depth < DEEPEST_HELPER and _is_helper(value) else value
 
+    def copy_data(self, value: Any) -> Any:
+        """For what is no part of the model. Its tensors stay real, or they would count as weights."""
+        fake, self._fake = self._fake, lambda tensor: tensor
+        try:
+            return self.copy(value)
+        finally:
+            self._fake = fake
+
     def twin_of(self, tensor: Tensor) -> Tensor | None:
         return self._copies.get(id(tensor), (None, None))[1]
 

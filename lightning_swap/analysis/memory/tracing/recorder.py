@@ -93,7 +93,7 @@ class Recorder:
             stand_ins.NotedOptimizer(sketch.optimizer, functools.partial(self._mark, subject=index))
             for index, sketch in enumerate(self.optimizers)
         ]
-        stand_ins.stand_in_for_trainer(model, noted, self._backward, loan.copy)
+        stand_ins.stand_in_for_trainer(model, noted, self._backward, loan.copy_data)
         stand_ins.stand_in_for_kept_optimizers(model, noted)
         stand_ins.stand_in_for_metrics(model, self._target.device, self.run.assumptions.setdefault)
         for name, module in model.named_modules():
